@@ -1,0 +1,1 @@
+"""What both sides must agree on: tasks, replies, tensor files and codecs."""

@@ -1,0 +1,164 @@
+"""Safetensors files, written and read one tensor at a time.
+
+The library writes only a whole dict and maps only a whole file, which would hold a large model
+in memory once more on each side. It still checks every file that is opened.
+"""
+
+import json
+import math
+import mmap
+import os
+import struct
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import safetensors
+import torch
+from torch import Tensor
+
+from endpoint_functions.errors import BadReplyError
+
+Tensors = Mapping[str, Tensor]
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Layout = Mapping[str, Spec]
+
+_CODES = {
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
+    torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
+    torch.bool: "BOOL",
+}  # fmt: skip
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_BY_NAME = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+def layout_of(tensors: Tensors) -> dict[str, Spec]:
+    if isinstance(tensors, TensorFile):
+        return dict(tensors.layout)
+    return {name: Spec(tuple(t.shape), t.dtype) for name, t in tensors.items()}
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """A tensor's bit patterns, as a flat uint8 tensor on the CPU."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.draft")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_stream(path: Path, layout: Layout, tensors: Iterable[Tensor]) -> "TensorFile":
+    """Write tensors as they are produced, in the order of `layout`."""
+    header: dict[str, object] = {}
+    other_dtypes = {}
+    starts = {}
+    end = 0
+    # Widest first, so that every tensor is aligned for mapping.
+    for name, spec in sorted(layout.items(), key=lambda item: -item[1].dtype.itemsize):
+        shape = spec.shape
+        if spec.dtype not in _CODES:
+            other_dtypes[name] = str(spec.dtype)
+            shape = (*shape, spec.dtype.itemsize)
+        starts[name], end = end, end + spec.nbytes
+        code = _CODES.get(spec.dtype, "U8")
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [starts[name], end]}
+    header = {name: header[name] for name in layout}
+    header["__metadata__"] = {"format": "pt", "dtypes": json.dumps(other_dtypes)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    with replacing(path) as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for name, tensor in zip(layout, tensors, strict=True):
+            if Spec(tuple(tensor.shape), tensor.dtype) != layout[name]:
+                raise ValueError(f"{name} is not {layout[name]}")
+            file.seek(8 + len(text) + starts[name])
+            file.write(raw_bytes(tensor).numpy().data)
+    return TensorFile(path)
+
+
+def write_tensors(path: Path, tensors: Tensors) -> "TensorFile":
+    return write_stream(path, layout_of(tensors), tensors.values())
+
+
+class TensorFile(Mapping[str, Tensor]):
+    """The tensors of a file. Each look-up maps one tensor, copy-on-write."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.layout: dict[str, Spec] = {}
+        self._starts: dict[str, int] = {}
+        try:
+            with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+                (length,) = struct.unpack("<Q", file.read(8))
+                header = json.loads(file.read(length))
+            other_dtypes = json.loads(header.pop("__metadata__", {}).get("dtypes", "{}"))
+            for name, entry in header.items():
+                spec = Spec(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+                if name in other_dtypes:
+                    spec = Spec(spec.shape[:-1], _BY_NAME[other_dtypes[name]])
+                start, end = entry["data_offsets"]
+                if spec.nbytes != end - start:
+                    raise ValueError(f"{name} has the wrong length")
+                self.layout[name], self._starts[name] = spec, 8 + length + start
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise BadReplyError(f"{path.name} is not a valid tensor file ({error})") from error
+
+    def __getitem__(self, name: str) -> Tensor:
+        spec = self.layout[name]
+        if not spec.nbytes:
+            return torch.empty(spec.shape, dtype=spec.dtype)
+        start = self._starts[name]
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            buffer: bytearray | mmap.mmap
+            if spec.nbytes < 1 << 18:  # a mapping costs more than it saves, and a descriptor
+                buffer, skip = bytearray(os.pread(descriptor, spec.nbytes, start)), 0
+            else:
+                skip = start % mmap.ALLOCATIONGRANULARITY
+                buffer = mmap.mmap(
+                    descriptor, skip + spec.nbytes, access=mmap.ACCESS_COPY, offset=start - skip
+                )
+        finally:
+            os.close(descriptor)
+        flat = torch.frombuffer(buffer, dtype=torch.uint8, offset=skip)
+        return flat.view(spec.dtype).reshape(spec.shape)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.layout
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layout)
+
+    def __len__(self) -> int:
+        return len(self.layout)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorFile) and other.path == self.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)

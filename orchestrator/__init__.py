@@ -1,0 +1,1 @@
+"""fedspan: serverless federated learning for PyTorch."""

@@ -1,0 +1,1 @@
+"""Carrying tasks to a site and replies back."""
