@@ -1,0 +1,226 @@
+"""`fedspan endpoint`: bring a site online, and look after it."""
+
+import json
+import os
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from endpoint_functions.errors import FedspanError
+from orchestrator.endpoints import daemon
+from orchestrator.endpoints.options import DEFAULT_WALLTIME, Options
+from orchestrator.endpoints.records import RECORDS, Record, find
+from orchestrator.endpoints.shelf import home
+from orchestrator.endpoints.template import ENGINES
+
+app = typer.Typer(help="Bring a site online, and look after it.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The endpoint's name.")]
+
+
+def _option(text: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, show_default=False)
+
+
+def _batch(text: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, show_default=False, rich_help_panel="Batch jobs")
+
+
+@app.command()
+def register(
+    name: Name,
+    endpoint: Annotated[
+        str | None, _option("Only name this endpoint, which someone else runs.", "--id")
+    ] = None,
+    workspace: Annotated[
+        Path | None, _option("A folder that all workers share. Default: ~/.fedspan/workspace.")
+    ] = None,
+    data_root: Annotated[Path | None, _option("Where data sets named in a run are.")] = None,
+    private_errors: Annotated[
+        bool | None, _option("Keep exception text and file names in this site's log.")
+    ] = None,
+    identity: Annotated[str | None, _option("Credentials saved by `fedspan login NAME`.")] = None,
+    gpus: Annotated[int | None, _option("GPUs per node.", "--gpus", "--gpus-per-node")] = None,
+    workers: Annotated[int | None, _option("Workers per node. Default: one per GPU, or 1.")] = None,
+    cores: Annotated[
+        int | None, _option("Cores per node. Default: all, or 4 per worker in a batch job.")
+    ] = None,
+    idle: Annotated[float | None, _option("Minutes to keep idle workers. Default: 15.")] = None,
+    setup: Annotated[
+        list[str] | None, _option("A shell line to run before workers start. Repeats.")
+    ] = None,
+    scheduler: Annotated[str | None, _batch("local (the default), slurm or pbs.")] = None,
+    account: Annotated[str | None, _batch("The project to charge.")] = None,
+    partition: Annotated[str | None, _batch("Where to queue.", "--partition", "--queue")] = None,
+    walltime: Annotated[str | None, _batch(f"A job's length. Default: {DEFAULT_WALLTIME}.")] = None,
+    nodes: Annotated[int | None, _batch("Nodes per job. Default: 1.")] = None,
+    exclusive: Annotated[bool | None, _batch("Ask for whole nodes.")] = None,
+    interface: Annotated[
+        str | None, _batch("This node's network interface that compute nodes can reach.")
+    ] = None,
+    directives: Annotated[
+        list[str] | None, _batch("What follows #SBATCH or #PBS on a line. Repeats.", "--directive")
+    ] = None,
+) -> None:
+    """Configure an endpoint, start it and print its id. Run it again to change some options."""
+    from orchestrator.endpoints import registration
+
+    chosen = {
+        "workspace": _absolute(workspace),
+        "data_root": _absolute(data_root),
+        "private_errors": private_errors,
+        "identity": identity,
+        "gpus": gpus,
+        "workers": workers,
+        "cores": cores,
+        "idle": idle,
+        "setup": setup or None,
+        "scheduler": scheduler,
+        "account": account,
+        "partition": partition,
+        "walltime": walltime,
+        "nodes": nodes,
+        "exclusive": exclusive,
+        "interface": interface,
+        "directives": directives or None,
+    }
+    given = {key: value for key, value in chosen.items() if value is not None}
+    with registration.exclusively(name):
+        if endpoint is None:
+            record = registration.register(name, _options(registration.existing(name), given))
+        elif given:
+            raise FedspanError(
+                "--id only names an endpoint that someone else runs and configures. "
+                f"Leave out --{next(iter(given)).replace('_', '-')}"
+            )
+        else:
+            record = registration.name_endpoint(name, endpoint)
+    typer.echo(_introduction(record))
+
+
+@app.command("list")
+def list_endpoints(
+    as_json: Annotated[bool, _option("Print JSON, for scripts.", "--json")] = False,
+) -> None:
+    """Show each named endpoint, and the node that it runs on."""
+    rows = [_describe(RECORDS.read(name)) for name in RECORDS.names()]
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2))
+    elif not rows:
+        typer.echo("No endpoints yet. Make one with: fedspan endpoint register NAME")
+    else:
+        keys = ["name", "status", "node", "scheduler", "id"]
+        table = [keys] + [[row[key] or "-" for key in keys] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for line in table:
+            typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+@app.command()
+def start(name: Name) -> None:
+    """Start a registered endpoint on this node."""
+    from orchestrator.endpoints.registration import exclusively
+
+    with exclusively(find(name).name):
+        record = daemon.start(find(name))
+    typer.echo(f"{record.name} is running as {record.id}")
+
+
+@app.command()
+def stop(name: Name) -> None:
+    """Stop an endpoint, its workers and its batch jobs."""
+    from orchestrator.endpoints.registration import exclusively
+
+    with exclusively(find(name).name):
+        stopped = daemon.stop(find(name))
+    typer.echo(f"{name} has stopped" if stopped else f"{name} was not running")
+
+
+@app.command()
+def logs(
+    name: Name, lines: Annotated[int, typer.Option(min=1, help="Lines from each log.")] = 20
+) -> None:
+    """Show the end of the endpoint's log, its latest job's output and its private errors."""
+    record = find(name)
+    folder = daemon.folder_of(record)
+    patterns = [
+        "endpoint.log",
+        f"{ENGINES}/*/endpoint.log",
+        f"{ENGINES}/*/submit_scripts/*[.d]out",
+        f"{ENGINES}/*/submit_scripts/*[.d]err",
+    ]
+    groups = [list(folder.glob(pattern)) for pattern in patterns]
+    if record.options:
+        workspace = Path(record.options.workspace)
+        groups += [list(workspace.glob(file)) for file in ("workers.log", "errors.log")]
+    newest = [max(paths, key=os.path.getmtime) for paths in groups if paths]
+    for path in newest:
+        with path.open(errors="replace") as file:
+            typer.echo(f"==> {path} <==\n{''.join(deque(file, lines))}")
+    if not newest:
+        typer.echo(f"{name} has no logs yet")
+
+
+@app.command()
+def remove(name: Name) -> None:
+    """Stop an endpoint, delete it from the service and forget it. Its workspace stays."""
+    from orchestrator.endpoints import registration
+
+    with registration.exclusively(find(name).name):
+        registration.remove(find(name))
+    typer.echo(f"{name} is removed")
+
+
+def _absolute(path: Path | None) -> str | None:
+    return None if path is None else str(path.expanduser().absolute())
+
+
+def _options(record: Record | None, given: dict[str, Any]) -> Options:
+    """Options left out keep their value, so a second run cannot drop --private-errors."""
+    if record and record.options:
+        kept = record.options
+    else:
+        kept = Options(str(home() / "workspace"), os.environ.get("FEDSPAN_DATA") or None)
+    if given.get("scheduler", kept.scheduler) != kept.scheduler:
+        kept = kept.without_scheduler()
+    return replace(kept, **given)
+
+
+def _describe(record: Record) -> dict[str, Any]:
+    options = record.options
+    state = daemon.running(record) if options else None
+    return {
+        "name": record.name,
+        "id": record.id,
+        "status": "running" if state else "stopped" if options else "external",
+        "node": state and state.host,
+        "scheduler": options and options.scheduler,
+        "workspace": options and options.workspace,
+        "data_root": options and options.data_root,
+        "identity": options and options.identity,
+        "private_errors": options and options.private_errors,
+    }
+
+
+def _introduction(record: Record) -> str:
+    fields = {"data": "/path/at/this/site", "endpoint": record.id}
+    if record.options and record.options.identity:
+        fields["identity"] = record.options.identity
+    arguments = ", ".join(f'{key}="{value}"' for key, value in fields.items())
+    state = f"is running on {record.host} as" if record.options else "names"
+    return "\n".join(
+        [
+            f"{record.name} {state} {record.id}",
+            "",
+            "In a notebook:",
+            f'    Site("{record.name}", {arguments})',
+            "",
+            "In an experiment file:",
+            "    [[sites]]",
+            f'    name = "{record.name}"',
+            *(f'    {key} = "{value}"' for key, value in fields.items()),
+        ]
+    )

@@ -1,0 +1,197 @@
+"""The process of a registered endpoint: whether and where it runs, starting and stopping it."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sysconfig
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from endpoint_functions.errors import FedspanError, require
+from orchestrator.endpoints.identities import CLIENT_ID, CLIENT_SECRET, credentials_for
+from orchestrator.endpoints.records import Record
+from orchestrator.endpoints.template import ENGINES
+
+PROGRAM = "globus-compute-endpoint"
+_STALE_SECONDS = 90  # a live endpoint touches its pid file every 15 s
+_START_SECONDS = 120
+_STOP_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Running:
+    host: str
+    pid: int | None  # None on another node, where the number means nothing here
+
+
+def folder_of(record: Record) -> Path:
+    if record.folder is None:
+        raise FedspanError(
+            f"{record.name!r} only names an endpoint that someone else runs. Ask its operator"
+        )
+    return Path(record.folder)
+
+
+def program() -> Path:
+    """globus-compute-endpoint, from this Python's environment where it is there."""
+    search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    found = shutil.which(PROGRAM, path=search)
+    if found is None:
+        raise FedspanError(
+            f"running an endpoint needs {PROGRAM} (Linux only), which is not installed. "
+            'In a clone of fedspan, run: pip install ".[endpoint]"'
+        )
+    return Path(found)
+
+
+def running(record: Record) -> Running | None:
+    pid_file = folder_of(record) / "daemon.pid"
+    try:
+        pid, age = int(pid_file.read_text()), time.time() - pid_file.stat().st_mtime
+    except (FileNotFoundError, ValueError):
+        return None
+    here = socket.gethostname()
+    started_by_fedspan = pid == record.pid
+    if (record.host == here or not started_by_fedspan) and _is_endpoint(pid, record):
+        return Running(here, pid)
+    if age > _STALE_SECONDS or (started_by_fedspan and record.host == here):
+        return None
+    return Running(record.host if started_by_fedspan and record.host else "another node", None)
+
+
+def running_here(record: Record) -> int | None:
+    """The endpoint's pid, or None if it is stopped. One that runs elsewhere is refused."""
+    state = running(record)
+    if state and state.pid is None:
+        raise FedspanError(
+            f"endpoint {record.name!r} is running on {state.host}, and this is "
+            f"{socket.gethostname()}. Log in to that node and run the command there"
+        )
+    return state.pid if state else None
+
+
+def start(record: Record) -> Record:
+    """Start the endpoint, detached, unless it already runs here. Returns it with its id."""
+    if running_here(record) and record.id:
+        return record
+    folder = folder_of(record)
+    _remove_pid_files(folder)
+    launched = time.time()
+    run_program(record, "start", record.name, "--detach")
+    deadline = time.monotonic() + _START_SECONDS
+    while time.monotonic() < deadline:
+        # Both files are written by the daemon, after the command has returned.
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            pid = int((folder / "daemon.pid").read_text())
+            issued = folder / "endpoint.json"
+            if issued.stat().st_mtime >= (folder / "daemon.pid").stat().st_mtime:
+                endpoint = json.loads(issued.read_text())["endpoint_id"]
+                record = replace(record, id=endpoint, host=socket.gethostname(), pid=pid)
+                record.save()
+                return record
+        time.sleep(0.05)
+    raise FedspanError(
+        f"endpoint {record.name!r} did not start within {time.time() - launched:.0f} s. "
+        f"See why with: fedspan endpoint logs {record.name}"
+    )
+
+
+def stop(record: Record) -> bool:
+    """Stop the endpoint and its workers. False if it was not running."""
+    pid = running_here(record)
+    if pid is None:
+        return False
+    psutil = require("psutil", "endpoint")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        core = psutil.Process(pid)
+        # Local workers are orphans: only the session of their user endpoint marks them.
+        sessions = {_session(child.pid) for child in [core, *core.children()]}
+        sessions -= {None, os.getsid(0)}
+        core.terminate()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while _is_endpoint(pid, record) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        led = [process for process in psutil.process_iter() if _session(process.pid) in sessions]
+        for process in {core, *led}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    _remove_pid_files(folder_of(record))
+    return True
+
+
+def run_program(record: Record, *arguments: str) -> None:
+    """Run globus-compute-endpoint as the endpoint's owner, logging in first if need be."""
+    command, environment = program(), _environment(record)
+    if record.owner is None:
+        # This one keeps the terminal, to show an address and read the pasted code.
+        if subprocess.run([command, "login"], env=environment, check=False).returncode:
+            raise FedspanError(
+                "the Globus login did not finish. Run `fedspan login` in a terminal, "
+                "or use client credentials with --identity"
+            )
+    try:
+        done = subprocess.run(
+            [command, *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=_START_SECONDS,
+            check=False,
+        )
+        said = "\n".join(done.stdout.strip().splitlines()[-8:])
+        if done.returncode == 0:
+            return
+    except subprocess.TimeoutExpired:
+        said = f"no answer in {_START_SECONDS} s"
+    raise FedspanError(
+        f"`{PROGRAM} {arguments[0]}` failed for {record.name!r}:\n{said}\n"
+        "Check the credentials, and that this machine can reach compute.api.globus.org on "
+        f"port 443. More is in: fedspan endpoint logs {record.name}"
+    )
+
+
+def _environment(record: Record) -> dict[str, str]:
+    environment = dict(os.environ)
+    environment["PATH"] = os.pathsep.join([str(program().parent), environment.get("PATH", "")])
+    environment["GLOBUS_COMPUTE_USER_DIR"] = str(folder_of(record).parent)
+    credentials = credentials_for(record.options.identity if record.options else None)
+    if record.owner is None:
+        if credentials:
+            del environment[CLIENT_ID], environment[CLIENT_SECRET]
+    elif credentials and credentials.client_id == record.owner:
+        environment |= {CLIENT_ID: credentials.client_id, CLIENT_SECRET: credentials.secret}
+    else:
+        raise FedspanError(
+            f"endpoint {record.name!r} belongs to the client {record.owner}, and an owner cannot "
+            f"change. Set {CLIENT_ID} and {CLIENT_SECRET} to that client's, or save them with "
+            "`fedspan login NAME` and register again with --identity NAME"
+        )
+    return environment
+
+
+def _is_endpoint(pid: int, record: Record) -> bool:
+    """Pids are reused, so a process counts only if its title names this endpoint."""
+    try:
+        title = Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+    return b"Globus Compute Endpoint" in title and (record.id or record.name).encode() in title
+
+
+def _session(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
+def _remove_pid_files(folder: Path) -> None:
+    """Left by a killed process, these would block the next start for a minute and a half."""
+    for path in [folder / "daemon.pid", *folder.glob(f"{ENGINES}/*/daemon.pid")]:
+        path.unlink(missing_ok=True)

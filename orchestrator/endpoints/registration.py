@@ -1,0 +1,125 @@
+"""Creating, changing and removing named endpoints."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from endpoint_functions.errors import FedspanError
+from orchestrator.endpoints import daemon
+from orchestrator.endpoints.identities import credentials_for
+from orchestrator.endpoints.options import Options
+from orchestrator.endpoints.records import RECORDS, Record
+from orchestrator.endpoints.shelf import as_uuid
+from orchestrator.endpoints.template import TEMPLATE, configuration
+
+_SUBMIT_COMMANDS = {"slurm": "sbatch", "pbs": "qsub"}
+
+
+@contextmanager
+def exclusively(name: str) -> Iterator[None]:
+    """Keep two commands from starting or changing one endpoint at once."""
+    try:
+        RECORDS.path(name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(RECORDS.path(name).with_suffix(".lock"), timeout=300):
+            yield
+    except Timeout:
+        raise FedspanError(
+            f"another fedspan command is still working on endpoint {name!r}. Let it finish"
+        ) from None
+    except OSError as error:
+        raise FedspanError(f"{error}. Check that this path is yours and has space") from error
+
+
+def existing(name: str) -> Record | None:
+    return RECORDS.read(name) if RECORDS.path(name).exists() else None
+
+
+def name_endpoint(name: str, endpoint: str) -> Record:
+    """Give a name to an endpoint that someone else runs."""
+    if as_uuid(endpoint) is None:
+        raise FedspanError(f"--id {endpoint!r} is not a UUID. Copy it from the site's operator")
+    record = existing(name) or Record(name, as_uuid(endpoint))
+    if record.id != as_uuid(endpoint):
+        raise FedspanError(
+            f"{name!r} already names another endpoint ({record.id}). "
+            f"Choose another name, or first run: fedspan endpoint remove {name}"
+        )
+    record.save()
+    return record
+
+
+def configure(name: str, options: Options) -> Record:
+    """Write the endpoint's files. A running endpoint is stopped only if they must change."""
+    options.check()
+    scripts = daemon.program().parent
+    credentials = credentials_for(options.identity)
+    owner = credentials.client_id if credentials else None
+    record = existing(name) or Record(name, folder=str(_new_folder(name)))
+    folder = daemon.folder_of(record)
+    daemon.running_here(record)
+    if record.options == options and record.id and (folder / TEMPLATE).exists():
+        return record  # which also keeps edits made by hand
+    if record.id and record.owner != owner:
+        raise FedspanError(
+            f"endpoint {name!r} belongs to {record.owner or 'your own Globus login'}, and an "
+            "owner cannot change. Use that identity, or register under another name"
+        )
+    files = configuration(name, options, folder, scripts)
+    Path(options.workspace).mkdir(mode=0o700, parents=True, exist_ok=True)
+    daemon.stop(record)
+    record = replace(record, options=options, owner=owner)
+    record.save()
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    for file, text in files.items():
+        # config.yaml holds none of the options, and is where operators add their own policies.
+        if file != "config.yaml" or not (folder / file).exists():
+            (folder / file).write_text(text)
+    return record
+
+
+def register(name: str, options: Options) -> Record:
+    options.check()
+    if os.getuid() == 0:
+        raise FedspanError(
+            "an endpoint started by root would run the orchestrator's code as root. "
+            "Run this as an ordinary user"
+        )
+    submit = _SUBMIT_COMMANDS.get(options.scheduler)
+    if submit and shutil.which(submit) is None:
+        raise FedspanError(
+            f"--scheduler {options.scheduler} needs `{submit}`, which is not on PATH. "
+            "Run this on the cluster's login node"
+        )
+    return daemon.start(configure(name, options))
+
+
+def remove(record: Record) -> None:
+    """Stop, deregister and forget an endpoint. Its workspace and data stay."""
+    if record.folder:
+        daemon.stop(record)
+        if record.id:
+            daemon.run_program(record, "delete", record.id, "--yes", "--force")
+        shutil.rmtree(record.folder, ignore_errors=True)
+    RECORDS.path(record.name).unlink()
+
+
+def _new_folder(name: str) -> Path:
+    base = Path(os.environ.get("GLOBUS_COMPUTE_USER_DIR") or "~/.globus_compute")
+    folder = base.expanduser().absolute() / name
+    if folder.exists():
+        raise FedspanError(
+            f"{folder} holds an endpoint that fedspan did not make, and is left as it is. "
+            f"Choose another name, or use that one with: fedspan endpoint register {name} --id UUID"
+        )
+    if not all(character.isalnum() or character in "/._-+@=,:" for character in str(folder)):
+        raise FedspanError(
+            f"Parsl cannot run jobs from {folder}, because it does not quote paths. "
+            "Set GLOBUS_COMPUTE_USER_DIR to a folder with no spaces or shell characters"
+        )
+    return folder

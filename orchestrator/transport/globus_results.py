@@ -1,0 +1,74 @@
+"""Hearing results as they finish, from the task group's queue on the service's AMQP broker."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from uuid import UUID
+
+import pika
+from globus_compute_common import messagepack
+from globus_compute_common.messagepack.message_types import Result
+
+from orchestrator.endpoints.template import AMQP_PORT
+from orchestrator.transport.globus_service import Service
+
+_log = logging.getLogger(__name__)
+_LONGEST_PAUSE_SECONDS = 60
+
+
+class Listener(threading.Thread):
+    """Reconnects until `closed`. Whenever a result may have been missed, it calls `on_gap`."""
+
+    def __init__(
+        self,
+        service: Service,
+        group: UUID,
+        on_result: Callable[[str, bool, str], None],
+        on_gap: Callable[[], None],
+        closed: threading.Event,
+    ) -> None:
+        super().__init__(name="fedspan-globus-results", daemon=True)
+        self._service, self._group, self._closed = service, group, closed
+        self._on_result, self._on_gap = on_result, on_gap
+        self._failures = 0
+        self.deaf = False
+
+    def run(self) -> None:
+        while True:
+            try:
+                self._listen()
+            except Exception as error:
+                _log.debug("no connection for results: %s", type(error).__name__)
+            self._failures += 1
+            self.deaf = True
+            self._on_gap()
+            if self._closed.wait(min(2 ** min(self._failures - 1, 10), _LONGEST_PAUSE_SECONDS)):
+                return
+
+    def _listen(self) -> None:
+        queues = self._service.result_queues(renew=self._failures > 1)
+        parameters = pika.URLParameters(queues["connection_url"])
+        parameters.port = AMQP_PORT
+        with pika.BlockingConnection(parameters) as connection:
+            channel = connection.channel()
+            queue = f"{queues['queue_prefix']}{self._group}"
+            for delivery, properties, body in channel.consume(queue, inactivity_timeout=0.2):
+                if self._closed.is_set():
+                    return
+                if self.deaf:
+                    self.deaf, self._failures = False, 0
+                    self._on_gap()
+                if delivery is not None:
+                    channel.basic_ack(delivery.delivery_tag)
+                    self._deliver(properties.headers or {}, body)
+
+    def _deliver(self, headers: dict[str, object], body: bytes) -> None:
+        message = None
+        with contextlib.suppress(Exception):
+            message = messagepack.unpack(body)
+        # A high-assurance endpoint's results are only announced here, and fetched over HTTPS.
+        if isinstance(message, Result) and not headers.get("high_assurance"):
+            self._on_result(str(message.task_id), message.is_error, message.data)
+        else:
+            self._on_gap()
