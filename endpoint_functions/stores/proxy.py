@@ -1,0 +1,116 @@
+"""A ProxyStore connector, used as a plain store of bytes: proxies would travel as pickles.
+
+A connector chooses its own keys and cannot list them. So every piece begins with its prefix and
+name, which stands in for a folder, and each side notes the keys that it knows in a ledger.
+"""
+
+import json
+import re
+import typing
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from endpoint_functions.errors import BadReplyError, FedspanError, require
+from endpoint_functions.stores.base import PIECE_BYTES, Store
+
+_SECRET = re.compile(
+    r'(passw|secret|token|credential|(api|access|private)_?key)\w*": "|://\S*:\S*@'
+)
+
+
+def describe(connector: Any) -> dict[str, Any]:
+    kind = type(connector)
+    try:
+        config = json.dumps(connector.config())
+    except TypeError as error:
+        raise FedspanError(
+            f"the config() of {kind.__name__} must be JSON to travel to a site ({error})."
+        ) from error
+    if _SECRET.search(config.lower()):
+        raise FedspanError(
+            f"the config() of {kind.__name__} holds a credential, which would travel in every "
+            "task. Let the connector read it from each machine's environment."
+        )
+    return {
+        "kind": "proxy",
+        "class": [kind.__module__, kind.__name__],
+        "config": json.loads(config),
+    }
+
+
+class ProxyStore(Store):
+    """Never closes its connector: closing one can wipe the whole store."""
+
+    def __init__(self, description: dict[str, Any], prefix: str, ledger: Path) -> None:
+        super().__init__(f"the store {description['class'][1]}", prefix)
+        self._description = description
+        self._ledger = ledger
+
+    @cached_property
+    def _connector(self) -> Any:
+        module, name = self._description["class"]
+        return getattr(require(module, "proxystore"), name).from_config(self._description["config"])
+
+    @cached_property
+    def _key_type(self) -> Any:
+        return typing.get_type_hints(self._connector.put)["return"]
+
+    def _write(self, name: str, file: BinaryIO) -> list[Any]:
+        keys = []
+        while piece := file.read(PIECE_BYTES):
+            keys.append(self._note(name, self._connector.put(self._label(name) + piece)))
+        return keys
+
+    def _read(self, name: str, keys: list[Any]) -> Iterator[memoryview]:
+        label = self._label(name)
+        for fields in keys:
+            key = self._key(fields)
+            piece = self._connector.get(key)
+            if piece is None:
+                raise FileNotFoundError
+            if len(piece) <= len(label) or piece[: len(label)] != label:
+                raise BadReplyError(f"the ticket for {name} names a blob outside this run")
+            self._note(name, key)
+            yield memoryview(piece)[len(label) :]
+
+    def _remove(self, name: str) -> None:
+        entry = self._ledger / name
+        try:
+            lines = entry.read_text().splitlines()
+        except FileNotFoundError:
+            return
+        for line in set(lines):
+            self._connector.evict(self._key(json.loads(line)))
+        entry.unlink(missing_ok=True)
+
+    def _clear(self) -> None:
+        for entry in list(self._ledger.glob("*")):
+            self._remove(entry.name)
+
+    def _label(self, name: str) -> bytes:
+        return f"fedspan 1 {self.prefix}/{name}\n".encode()
+
+    def _note(self, name: str, key: Any) -> Any:
+        self._ledger.mkdir(parents=True, exist_ok=True)
+        line = json.dumps(key)
+        with (self._ledger / name).open("a") as entry:
+            entry.write(line + "\n")
+        return json.loads(line)
+
+    def _key(self, fields: Any) -> Any:
+        if not isinstance(fields, list) or len(fields) != len(self._key_type._fields):
+            raise BadReplyError(f"a ticket holds something that is not a key of {self.title}")
+        return self._key_type(*map(_plain_field, fields))
+
+
+def _plain_field(value: Any) -> Any:
+    """Some connectors join a key's fields to a path, so a field may not look like one."""
+    if isinstance(value, list):
+        return tuple(map(_plain_field, value))
+    if isinstance(value, str) and re.fullmatch(r"\w[\w.:-]{0,199}", value, re.ASCII):
+        return value
+    if value is None or isinstance(value, int):
+        return value
+    raise BadReplyError("a ticket holds a key that could reach outside the store")
