@@ -1,0 +1,208 @@
+"""`Data`: what a site should open. Building one touches no file."""
+
+import operator
+import os
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from endpoint_functions.data.partition import Split
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.names import stable_repr
+
+DEFAULT_HOLDOUT = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How to open one source. All the parts of a split share it."""
+
+    source: Any
+    root: str | None
+    test: Any
+    holdout: float
+    group: str | None
+    options: Mapping[str, Any]
+    token: str  # tells apart functions and objects whose reprs are alike
+
+    @cached_property
+    def arguments(self) -> str:
+        named = {"root": self.root, "test": self.test, "group": self.group, **self.options}
+        if self.holdout != DEFAULT_HOLDOUT:
+            named["holdout"] = self.holdout
+        shown = [
+            f"{name}={_show(named[name])}" for name in sorted(named) if named[name] is not None
+        ]
+        return ", ".join([_show(self.source), *shown])
+
+    @cached_property
+    def key(self) -> str:
+        return self.arguments + self.token
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False, slots=True)
+class Data:
+    """A description of one client's data, which only its site opens.
+
+    `source` is a data set's name, a path at the site, a `Dataset`, or a function of no arguments
+    that returns a `Dataset` or `(train, test)`. A source's own test split is used, or `test`;
+    otherwise `holdout` is set aside, with each `group` on one side. A `Dataset` is used whole.
+    `transform` augments each training image. `relabel` shifts the class numbers by an integer, or
+    permutes them by a list. Other options go to the reader of the source's format.
+    """
+
+    _recipe: Recipe
+    _parts: tuple[tuple[Split, int], ...]
+    _relabel: int | tuple[int, ...]
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        test: Any = None,
+        holdout: float = DEFAULT_HOLDOUT,
+        group: str | None = None,
+        label: str | Sequence[str] | None = None,
+        size: int | Sequence[int] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        normalize: bool = True,
+        relabel: int | Sequence[int] = 0,
+        **options: Any,
+    ) -> None:
+        if not isinstance(holdout, int | float) or not 0 <= holdout < 1:
+            raise FedspanError(f"holdout is a share, at least 0 and below 1, not {holdout!r}.")
+        if not isinstance(normalize, bool):
+            raise FedspanError(f"normalize is True or False, not {normalize!r}.")
+        if transform is not None and not callable(transform):
+            raise FedspanError("transform must be a function from an image tensor to another.")
+        options |= {"label": label, "size": _size(size), "transform": transform}
+        options["normalize"] = None if normalize else False
+        options = {name: _plain(value) for name, value in options.items() if value is not None}
+        source, test = _source(source), None if test is None else _source(test)
+        by_value = all(isinstance(each, str | None) for each in (source, test)) and not any(
+            map(callable, options.values())
+        )
+        token = "" if by_value else uuid.uuid4().hex
+        recipe = Recipe(source, _plain(root), test, holdout, group, options, token)
+        self._fill(recipe, (), _relabelling(relabel))
+
+    def _fill(
+        self, recipe: Recipe, parts: tuple[tuple[Split, int], ...], relabel: int | tuple[int, ...]
+    ) -> "Data":
+        object.__setattr__(self, "_recipe", recipe)
+        object.__setattr__(self, "_parts", parts)
+        object.__setattr__(self, "_relabel", relabel)
+        return self
+
+    def split(self, n: int, by: str = "iid", seed: int = 0) -> list["Data"]:
+        """Share the samples between `n` clients, in the same way on every machine.
+
+        `by` is iid, dirichlet:A, classes:K, shards:K, quantity:A, column:NAME, mapping:FILE, or
+        draw:K, whose parts overlap. Each part also gets its share of the test samples.
+        """
+        split = Split.parse(n, by, seed)
+        return [
+            _restore(self._recipe, (*self._parts, (split, index)), self._relabel)
+            for index in range(split.n)
+        ]
+
+    @property
+    def holds_samples(self) -> bool:
+        """Whether samples are inside this object, so that sending it would send them."""
+        return _in_memory(self._recipe.source) or _in_memory(self._recipe.test)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._recipe, self._parts, self._relabel)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Data) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[object, ...]:
+        return self._recipe.key, self._parts, self._relabel
+
+    def __repr__(self) -> str:
+        relabel = f", relabel={self._relabel}" if self._relabel else ""
+        parts = "".join(f".{split}[{index}]" for split, index in self._parts)
+        return f"Data({self._recipe.arguments}{relabel}){parts}"
+
+
+def as_data(value: object) -> Data:
+    return value if isinstance(value, Data) else Data(value)
+
+
+def is_dataset(value: object) -> bool:
+    """PyTorch's protocol, which classes from other libraries follow without inheriting."""
+    if isinstance(value, str | bytes | tuple | Mapping | type):
+        return False
+    indexable = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    return isinstance(value, Dataset) or (indexable and not hasattr(value, "__array__"))
+
+
+def _restore(
+    recipe: Recipe, parts: tuple[tuple[Split, int], ...], relabel: int | tuple[int, ...]
+) -> Data:
+    return object.__new__(Data)._fill(recipe, parts, relabel)
+
+
+def _in_memory(source: object) -> bool:
+    return isinstance(source, tuple) or is_dataset(source)
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _source(value: object) -> object:
+    value = _plain(value)
+    pair = isinstance(value, tuple) and len(value) == 2 and all(map(is_dataset, value))
+    if (isinstance(value, str) and value.strip()) or pair or is_dataset(value) or callable(value):
+        return value
+    hint = " Pass the loader's .dataset." if isinstance(value, DataLoader) else ""
+    raise FedspanError(
+        "data must be a data set's name, a path, a Data, a Dataset, a (train, test) pair of them "
+        f"or a function that returns one, not this {type(value).__name__}.{hint}"
+    )
+
+
+def _show(value: object) -> str:
+    if isinstance(value, tuple) and any(map(is_dataset, value)):
+        return f"({', '.join(map(_show, value))})"
+    if isinstance(value, list) and all(isinstance(each, str | int | float) for each in value):
+        return repr(value)
+    if is_dataset(value):
+        return f"<{type(value).__name__}>"
+    if hasattr(value, "func"):  # a partial's repr would quote the samples among its arguments
+        return f"partial({_show(value.func)})"
+    return getattr(value, "__qualname__", None) or stable_repr(value)
+
+
+def _size(size: int | Sequence[int] | None) -> int | list[int] | None:
+    if size is None or (isinstance(size, int) and size > 0):
+        return size
+    pair = isinstance(size, Sequence) and len(size) == 2
+    if not isinstance(size, int) and pair and all(isinstance(n, int) and n > 0 for n in size):
+        return list(size)
+    raise FedspanError(f"size is a positive integer or (height, width), not {size!r}.")
+
+
+def _relabelling(relabel: int | Sequence[int]) -> int | tuple[int, ...]:
+    if isinstance(relabel, int):
+        return relabel
+    try:
+        order = tuple(map(operator.index, relabel))
+    except TypeError:
+        order = (-1,)
+    if sorted(order) != list(range(len(order))):
+        raise FedspanError(
+            "relabel is an integer to add to every class number, or a list that holds each of "
+            f"0, 1, 2... once, not {relabel!r}."
+        )
+    return order

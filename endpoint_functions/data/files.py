@@ -1,0 +1,73 @@
+"""Finding a data set's files among what else people keep in a folder."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from endpoint_functions.errors import FedspanError
+
+_STRAY = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r"}
+_STRAY |= {"$recycle.bin", "system volume information", "lost+found"}
+_TRAIN = ("train", "training")
+_TEST = ("test", "testing", "val", "valid", "validation", "dev")  # the first one found is used
+
+
+def is_stray(name: str) -> bool:
+    """Whether an operating system or an editor left this entry behind."""
+    return name.startswith((".", "~$")) or name.endswith("~") or name.casefold() in _STRAY
+
+
+def entries(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(os.listdir(folder)) if not is_stray(name)]  # noqa: PTH208
+
+
+def walk(path: Path, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Every file at or under `path`, in the same order on every machine."""
+    if not path.is_dir():
+        yield str(path)
+        return
+    real = os.path.realpath(path)
+    if real in above:
+        raise FedspanError(f"{path} is a link to a folder that contains it. Remove the link.")
+    with os.scandir(path) as listing:
+        found = sorted((each.name, each.is_dir()) for each in listing if not is_stray(each.name))
+    for name, is_folder in found:
+        if is_folder:
+            yield from walk(path / name, (*above, real))
+        else:
+            yield f"{path}{os.sep}{name}"
+
+
+def suffix(file: str | Path) -> str:
+    """The lower-case suffix that gives the format: ".csv" for "A.CSV" and for "a.csv.gz"."""
+    return os.path.splitext(str(file).lower().removesuffix(".gz"))[1]  # noqa: PTH122
+
+
+def own_splits(path: Path) -> tuple[Path, Path | None]:
+    """The training and test entries of a folder, be they files or folders."""
+    if not path.is_dir():
+        return path, None
+    found = entries(path)
+
+    def named(names: tuple[str, ...]) -> Path | None:
+        for name in names:
+            matches = [each for each in found if each.name.casefold().split(".")[0] == name]
+            matches = [each for each in matches if each.is_dir()] or matches
+            if len(matches) > 1:
+                raise FedspanError(f"both {matches[0]} and {matches[1]} exist. Name one of them.")
+            if matches:
+                return matches[0]
+        return None
+
+    train, test = named(_TRAIN), named(_TEST)
+    if train is None:
+        if test is not None and test.is_file():
+            raise FedspanError(
+                f"{path} has {test.name} but no train file. Name both: Data(FILE, test=FILE)."
+            )
+        return path, None
+    # Among cat/ and dog/, a folder of pictures of trains is a class.
+    lone = test is None and train.is_dir() and not any(each.is_dir() for each in entries(train))
+    if lone and sum(each.is_dir() for each in found) > 1:
+        return path, None
+    return train, test

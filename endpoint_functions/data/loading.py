@@ -1,0 +1,159 @@
+"""Opening a client's data, and keeping it open while the worker lives."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from endpoint_functions.data import readers
+from endpoint_functions.data.description import Data
+from endpoint_functions.data.holdout import hold_out
+from endpoint_functions.data.partition import Split, divide
+from endpoint_functions.data.samples import Relabelled, Samples
+from endpoint_functions.data.source import Json, Request, Rows, fold
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.objectives import Objective
+
+CACHE_BYTES = 2 * 2**30
+
+Sampler = Callable[[Tensor], Samples]
+
+
+class Opened:
+    """A source with its training and test rows. Without a test split, `test` is `train`."""
+
+    def __init__(self, data: Data, objective: Objective) -> None:
+        recipe = data._recipe
+        grouping = (*self.key(data)[1], *([fold(recipe.group)] if recipe.group else []))
+        request = Request(recipe.source, recipe.root, objective.target, recipe.options, grouping)
+        self.train, test = readers.read(request)
+        if recipe.test is not None:
+            whole, own_test = readers.read(replace(request, source=recipe.test))
+            test = whole if own_test is None else own_test
+        request.refuse_unused()
+        self.test = self.train if test is None else test
+        if test is not None:
+            self.whole = np.arange(len(self.train)), np.arange(len(test))
+        else:
+            self.whole = hold_out(
+                self.train, 0 if self.train.whole else recipe.holdout, recipe.group
+            )
+        self.root = recipe.root
+        self._divided: dict[tuple[object, ...], Callable[[int], tuple[Rows, Rows]]] = {}
+        self._encoded: tuple[Json, torch.device, Sampler, Sampler] | None = None
+        fields = [each for source in {self.train, self.test} for each in source.fields.values()]
+        self.nbytes = self._raw_bytes = 2**16 + sum(each.nbytes for each in fields)
+
+    @staticmethod
+    def key(data: Data) -> tuple[str, tuple[str, ...]]:
+        columns = [fold(split.argument) for split, _ in data._parts if split.scheme == "column"]
+        return data._recipe.key, tuple(columns)
+
+    def rows(self, data: Data) -> tuple[Rows, Rows]:
+        """The training and test rows of one part."""
+        rows = self.whole
+        for depth, (split, index) in enumerate(data._parts):
+            rows = self._parts(data._parts[:depth], split, rows)(index)
+        return rows
+
+    def _parts(
+        self, above: object, split: Split, rows: tuple[Rows, Rows]
+    ) -> Callable[[int], tuple[Rows, Rows]]:
+        parts = self._divided.get((above, split))
+        if parts is None:
+            parts = divide(split, (self.train, self.test), rows, self.root)
+            self._divided[above, split] = parts
+        return parts
+
+    def samplers(self, schema: Json, device: torch.device) -> tuple[Sampler, Sampler]:
+        with _lock:
+            known = self._encoded
+            if (
+                known is None
+                or known[1] != device
+                or not (known[0] is schema or known[0] == schema)
+            ):
+                self._encoded = known = None  # free the old tensors before making new ones
+                train, held = self.train.sampler(schema, device, True)
+                test, more = train, 0
+                augments = any(each.augments for each in self.train.fields.values())
+                if self.test is not self.train or augments:
+                    test, more = self.test.sampler(schema, device, False)
+                self.nbytes = self._raw_bytes + held + more
+                known = schema, device, train, test
+                _evict()
+            self._encoded = schema, *known[1:]
+            return known[2:]
+
+
+_cache: OrderedDict[tuple[object, ...], Opened] = OrderedDict()
+_lock = threading.RLock()  # sites on an executor's threads share this module
+
+
+def opened(data: Data, objective: Objective) -> Opened:
+    key = Opened.key(data), objective.target
+    with _lock:
+        if key in _cache:
+            _cache.move_to_end(key)
+            return _cache[key]
+    # Not under the lock: a user's function may be slow, and must not stall other sites.
+    fresh = Opened(data, objective)
+    with _lock:
+        _cache[key] = fresh
+        _evict()
+    return fresh
+
+
+def _evict() -> None:
+    held = sum(each.nbytes for each in _cache.values())
+    while held > CACHE_BYTES and len(_cache) > 1:
+        held -= _cache.popitem(last=False)[1].nbytes
+
+
+def forget() -> None:
+    """Close every source, so that edited files and functions take effect."""
+    with _lock:
+        _cache.clear()
+
+
+def load(
+    data: Data, schema: Json, objective: Objective, device: torch.device
+) -> tuple[Samples, Samples]:
+    """A client's training and test samples."""
+    source = opened(data, objective)
+    train, test = source.samplers(schema, device)
+    rows, test_rows = source.rows(data)
+    return _samples(data, train, rows, schema, device), _samples(
+        data, test, test_rows, schema, device
+    )
+
+
+def load_test(data: Data, schema: Json, objective: Objective, device: torch.device) -> Samples:
+    """Data that is only evaluated on: its own test split if it has one, else all of it."""
+    source = opened(data, objective)
+    rows, test_rows = source.rows(data)
+    if source.test is source.train:
+        test_rows = np.union1d(rows, test_rows)
+    return _samples(data, source.samplers(schema, device)[1], test_rows, schema, device)
+
+
+def _samples(
+    data: Data, sampler: Sampler, rows: Rows, schema: Json, device: torch.device
+) -> Samples:
+    samples = sampler(torch.from_numpy(rows))
+    if not data._relabel:
+        return samples
+    count = len(schema.get("classes", ()))
+    if not count or schema.get("target") != "classes":
+        raise FedspanError("relabel needs data with one class a sample. Leave it out.")
+    if isinstance(data._relabel, int):
+        return Relabelled(samples, ((torch.arange(count) + data._relabel) % count).to(device))
+    if len(data._relabel) != count:
+        raise FedspanError(
+            f"relabel lists {len(data._relabel)} classes, but the sites have {count}. List all."
+        )
+    return Relabelled(samples, torch.tensor(data._relabel).to(device))

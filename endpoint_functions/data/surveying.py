@@ -1,0 +1,115 @@
+"""Before round 1: each site describes its data, and the orchestrator agrees a schema."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from endpoint_functions.data import readers
+from endpoint_functions.data.description import Data
+from endpoint_functions.data.loading import Opened, opened
+from endpoint_functions.data.source import Json, Rows, Source
+from endpoint_functions.data.summaries import DisagreementError, merge
+from endpoint_functions.errors import BadReplyError, FedspanError
+from endpoint_functions.models import needs
+from endpoint_functions.objectives import Objective
+
+MOST_CLIENTS_LISTED = 1000
+_MALFORMED = (
+    AttributeError,
+    IndexError,
+    KeyError,
+    OverflowError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
+
+
+def survey(clients: Sequence[Data], objective: Objective) -> Json:
+    """Count every client's samples, and summarize the site's data as a whole."""
+    by_source: dict[tuple[str, tuple[str, ...]], list[int]] = {}
+    for position, data in enumerate(clients):
+        by_source.setdefault(Opened.key(data), []).append(position)
+    train, test = [0] * len(clients), [0] * len(clients)
+    labels: list[dict[str, int]] = [{} for _ in clients[:MOST_CLIENTS_LISTED]]
+    summary: Json = {}
+    for positions in by_source.values():
+        data = opened(clients[positions[0]], objective)
+        used: NDArray[np.bool_] = np.zeros(len(data.train), bool)
+        for position in positions:
+            rows, test_rows = data.rows(clients[position])
+            train[position], test[position] = len(rows), len(test_rows)
+            used[rows] = True
+            if len(clients) <= MOST_CLIENTS_LISTED:
+                labels[position] = _class_counts(data.train, rows)
+        try:
+            _add(summary, _summarize(data.train, np.flatnonzero(used)))
+            if data.test is not data.train:
+                _add(summary, _summarize(data.test, np.empty(0, np.int64)))
+        except DisagreementError as error:
+            raise FedspanError(
+                f"{clients[positions[0]]!r} does not match its test data or the site's other "
+                f"clients in {error}. Make the files or the Data options alike."
+            ) from error
+    listed = labels if any(labels) else []
+    return {"train": train, "test": test, "summary": summary, "labels": listed}
+
+
+def agree(summaries: Mapping[str, Json], objective: Objective, model: object) -> Json:
+    """The schema by which every site encodes its samples, and a named model is built."""
+    total: Json = {}
+    earlier: list[str] = []
+    for site in sorted(summaries):
+        try:
+            _add(total, summaries[site])
+        except DisagreementError as error:
+            raise FedspanError(
+                f"the data at {', '.join(earlier[:5])} and at {site} differ in {error}. "
+                "Make the files or the Data options alike."
+            ) from error
+        except _MALFORMED as error:
+            raise BadReplyError(f"{site} sent a malformed summary of its data.") from error
+        earlier.append(site)
+    wanted = needs(model)
+    schema: Json = dict(wanted.get("schema", {}))
+    # A Dataset is used as given, so what it says counts only where nothing else speaks.
+    sides = [side for side in ("inputs", "targets") if side in total] or list(total)
+    try:
+        for side in sides:
+            merged = {"add": {}, "most": {}, "moments": {}} | total[side]
+            schema |= readers.kind(merged["same"]["kind of data"]).agree(merged, wanted)
+        json.dumps(schema, allow_nan=False)
+    except _MALFORMED as error:
+        raise BadReplyError(
+            f"one of {', '.join(earlier)} sent a malformed summary of its data."
+        ) from error
+    return schema
+
+
+def _summarize(source: Source, rows: Rows) -> Json:
+    summaries = {}
+    for side, field in source.fields.items():
+        summary = field.summarize(rows)
+        summary["same"] = {"kind of data": field.kind, **summary.get("same", {})}
+        summaries["given" if field.kind == "given" else side] = summary
+    return summaries
+
+
+def _add(total: Json, summaries: Json) -> None:
+    for side, summary in summaries.items():
+        if side not in ("inputs", "targets", "given"):
+            raise KeyError(side)
+        merge(total.setdefault(side, {}), summary)
+
+
+def _class_counts(source: Source, rows: Rows) -> dict[str, int]:
+    labels = source.labels
+    if labels is None:
+        return {}
+    counts: Counter[str] = Counter()
+    for code, count in zip(*np.unique(labels.codes[rows], return_counts=True), strict=True):
+        counts[labels.names[code]] += int(count)
+    return dict(counts)

@@ -1,0 +1,54 @@
+"""Models by name, sized from what the sites report.
+
+A `base.Family` claims some names, says what they need of the data, and builds them from the schema,
+whose "shape" is one input's and whose "outputs" is the number of classes, tags or targets. A new
+family is a subclass in a file of its own, and a line in `FAMILIES`. They are asked in order, and
+each is imported only if those before it declined, so `claims` should import nothing heavy until it
+must.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.models.base import Family, Model
+from endpoint_functions.names import entry, suggestion
+from endpoint_functions.objectives import Objective
+
+__all__ = ["Model", "build_model", "needs", "stage_weights"]
+
+FAMILIES = [
+    "small:Small",
+    "torchvision_classifiers:TorchvisionClassifiers",
+    "timm_classifiers:TimmClassifiers",
+]
+
+
+def build_model(model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
+    return _family(model).build(model, schema, objective)
+
+
+def needs(model: object) -> dict[str, Any]:
+    """What a model asks of the data (see `Family.needs`). A user's own asks nothing."""
+    model = Model(model) if isinstance(model, str) else model
+    return _family(model).needs(model) if isinstance(model, Model) else {}
+
+
+def stage_weights(model: Model) -> None:
+    """Download a model's pretrained weights, so that building it needs no network."""
+    _family(model).stage(model)
+
+
+def _family(model: Model) -> Family:
+    asked = []
+    for reference in FAMILIES:
+        family: Family = entry(__name__, reference)()
+        if family.claims(model.name):
+            return family
+        asked.append(family)
+    known = [name for family in asked for name in family.names()]
+    raise FedspanError(
+        f"there is no model named {model.name!r}.{suggestion(model.name, known)} Use logistic, "
+        "svm, mlp, lenet, cnn, a torchvision name such as resnet18, timm/NAME, or an nn.Module."
+    )

@@ -1,0 +1,48 @@
+"""What is learned: how a batch gives a loss and metrics.
+
+A new objective is a subclass of `Objective` in a file of its own, and a line in `OBJECTIVES`. Its
+`target` tells the readers what to make of a site's files (see `data.readers.RULES`).
+`batches.predict` calls any model on any batch, and `ranking` gives AUROC from counts.
+"""
+
+from torch import nn
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.names import entry, suggestion
+from endpoint_functions.objectives.base import Objective
+from endpoint_functions.objectives.custom import CustomLoss
+
+__all__ = ["OBJECTIVES", "Objective", "as_objective"]
+
+OBJECTIVES = {
+    "classification": "classification:Classification",
+    "regression": "regression:Regression",
+    "multilabel": "multilabel:MultiLabel",
+}
+
+
+def as_objective(value: object) -> Objective:
+    if isinstance(value, Objective):
+        return value
+    if isinstance(value, str):
+        for name, reference in OBJECTIVES.items():
+            if _letters(name) == _letters(value):
+                objective: Objective = entry(__name__, reference)()
+                objective.name = name
+                return objective
+        raise FedspanError(
+            f"there is no objective named {value!r}.{suggestion(value, OBJECTIVES)} "
+            f"The names are: {', '.join(OBJECTIVES)}."
+        )
+    if isinstance(value, type) and issubclass(value, Objective | nn.Module):
+        raise FedspanError(f"objective needs an instance: write {value.__name__}().")
+    if callable(value):
+        return CustomLoss(value)
+    raise FedspanError(
+        "objective must be a name, a function (output, target) -> mean loss, or an Objective, "
+        f"not this {type(value).__name__}."
+    )
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))

@@ -1,0 +1,74 @@
+"""The interface between the training loop and what is learned."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.names import stable_repr
+from endpoint_functions.objectives.batches import batch_size
+
+Metrics = dict[str, float | list[float]]
+
+
+class Objective:
+    """How a batch gives a loss and metrics. A subclass needs only `loss`.
+
+    Tensors and modules among its attributes are moved to the site's device.
+    """
+
+    name: str | None = None  # set when it was built from its name
+    # What to read from a site's files: "classes", "values", "tags"... None goes by the labels.
+    target: str | None = None
+    schema: Mapping[str, Any] = MappingProxyType({})  # what the sites agreed, once prepared
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """The batch's mean loss."""
+        raise FedspanError(f"{type(self).__name__} must define loss(self, model, batch).")
+
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """Counts that add up over batches and sites, with at least "loss" (a sum) and "count"."""
+        return totals(self.loss(model, batch), batch_size(batch))
+
+    def metrics(self, counts: Mapping[str, Tensor]) -> Metrics:
+        """Metrics from the summed counts. By default, each count's mean over the samples."""
+        count = max(float(counts["count"]), 1)
+        return {
+            name: (total.double() / count).tolist()
+            for name, total in counts.items()
+            if name != "count"
+        }
+
+    def feed(
+        self, model: nn.Module, batches: Iterable[Any], memory: dict[str, Tensor]
+    ) -> Iterable[Any]:
+        """The batches to train on. `memory` is kept for the client from round to round."""
+        return batches
+
+    def prepared(self, schema: Mapping[str, Any], device: torch.device) -> Self:
+        """A copy that knows the schema, with its tensors on `device`."""
+        ready = copy.copy(self)
+        moved = {
+            name: copy.deepcopy(value).to(device)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor | nn.Module)
+        }
+        vars(ready).update(moved, schema=schema)
+        return ready
+
+    def __repr__(self) -> str:
+        settings = [
+            f"{name}={stable_repr(value)}"
+            for name, value in vars(self).items()
+            if name not in ("name", "schema") and not name.startswith("_")
+        ]
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def totals(mean_loss: Tensor, count: int) -> dict[str, Tensor]:
+    """The two counts that every objective gives."""
+    return {"loss": mean_loss.detach().float() * count, "count": torch.tensor(count)}
