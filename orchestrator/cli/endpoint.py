@@ -186,7 +186,10 @@ def _options(record: Record | None, given: dict[str, Any]) -> Options:
         kept = Options(str(home() / "workspace"), os.environ.get("FEDSPAN_DATA") or None)
     if given.get("scheduler", kept.scheduler) != kept.scheduler:
         kept = kept.without_scheduler()
-    return replace(kept, **given)
+    # An empty value clears an option.
+    cleared = {key: None for key in ("account", "partition", "interface") if given.get(key) == ""}
+    lines = {key: list(filter(None, given[key])) for key in ("setup", "directives") if key in given}
+    return replace(kept, **(given | cleared | lines))
 
 
 def _describe(record: Record) -> dict[str, Any]:

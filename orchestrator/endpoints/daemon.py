@@ -76,26 +76,23 @@ def running_here(record: Record) -> int | None:
 
 def start(record: Record) -> Record:
     """Start the endpoint, detached, unless it already runs here. Returns it with its id."""
-    if running_here(record) and record.id:
-        return record
     folder = folder_of(record)
-    _remove_pid_files(folder)
-    launched = time.time()
-    run_program(record, "start", record.name, "--detach")
+    if not running_here(record):
+        _remove_pid_files(folder)
+        run_program(record, "start", record.name, "--detach")
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:
-        # Both files are written by the daemon, after the command has returned.
+        # The daemon writes both files and then takes its title, after the command has returned.
         with contextlib.suppress(FileNotFoundError, ValueError):
             pid = int((folder / "daemon.pid").read_text())
-            issued = folder / "endpoint.json"
-            if issued.stat().st_mtime >= (folder / "daemon.pid").stat().st_mtime:
-                endpoint = json.loads(issued.read_text())["endpoint_id"]
+            if _is_endpoint(pid, record):
+                endpoint = json.loads((folder / "endpoint.json").read_text())["endpoint_id"]
                 record = replace(record, id=endpoint, host=socket.gethostname(), pid=pid)
                 record.save()
                 return record
         time.sleep(0.05)
     raise FedspanError(
-        f"endpoint {record.name!r} did not start within {time.time() - launched:.0f} s. "
+        f"endpoint {record.name!r} did not start within {_START_SECONDS} s. "
         f"See why with: fedspan endpoint logs {record.name}"
     )
 
@@ -126,13 +123,12 @@ def stop(record: Record) -> bool:
 def run_program(record: Record, *arguments: str) -> None:
     """Run globus-compute-endpoint as the endpoint's owner, logging in first if need be."""
     command, environment = program(), _environment(record)
-    if record.owner is None:
-        # This one keeps the terminal, to show an address and read the pasted code.
-        if subprocess.run([command, "login"], env=environment, check=False).returncode:
-            raise FedspanError(
-                "the Globus login did not finish. Run `fedspan login` in a terminal, "
-                "or use client credentials with --identity"
-            )
+    # The login keeps the terminal, to show an address and read the pasted code.
+    if record.owner is None and subprocess.call([command, "login"], env=environment):
+        raise FedspanError(
+            "the Globus login did not finish. Run `fedspan login` in a terminal, "
+            "or use client credentials with --identity"
+        )
     try:
         done = subprocess.run(
             [command, *arguments],

@@ -14,6 +14,7 @@ class Record:
     id: str | None = None  # issued at the first start
     options: Options | None = None  # None: someone else runs this endpoint
     folder: str | None = None  # globus-compute-endpoint's folder for it
+    scripts: str | None = None  # bin/ of the environment that its workers use
     owner: str | None = None  # a client id, or None for the user's own login
     host: str | None = None  # where it was last started, and as which process
     pid: int | None = None

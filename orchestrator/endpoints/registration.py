@@ -62,7 +62,8 @@ def configure(name: str, options: Options) -> Record:
     record = existing(name) or Record(name, folder=str(_new_folder(name)))
     folder = daemon.folder_of(record)
     daemon.running_here(record)
-    if record.options == options and record.id and (folder / TEMPLATE).exists():
+    unchanged = record.options == options and record.scripts == str(scripts)
+    if unchanged and record.id and (folder / TEMPLATE).exists():
         return record  # which also keeps edits made by hand
     if record.id and record.owner != owner:
         raise FedspanError(
@@ -72,7 +73,7 @@ def configure(name: str, options: Options) -> Record:
     files = configuration(name, options, folder, scripts)
     Path(options.workspace).mkdir(mode=0o700, parents=True, exist_ok=True)
     daemon.stop(record)
-    record = replace(record, options=options, owner=owner)
+    record = replace(record, options=options, scripts=str(scripts), owner=owner)
     record.save()
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)

@@ -28,7 +28,7 @@ _TASKS_PER_REQUEST = 128
 _FIRST_CHECK_SECONDS = 5.0
 _LONGEST_CHECK_SECONDS = 60.0
 _FIRST_POLL_SECONDS = 0.5
-_JSON = JSONData()
+_JSON = JSONData()  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from uuid import UUID
 
 import pika
@@ -59,11 +59,11 @@ class Listener(threading.Thread):
                 if self.deaf:
                     self.deaf, self._failures = False, 0
                     self._on_gap()
-                if delivery is not None:
-                    channel.basic_ack(delivery.delivery_tag)
+                if delivery and properties and body is not None:
+                    channel.basic_ack(delivery.delivery_tag or 0)
                     self._deliver(properties.headers or {}, body)
 
-    def _deliver(self, headers: dict[str, object], body: bytes) -> None:
+    def _deliver(self, headers: Mapping[str, object], body: bytes) -> None:
         message = None
         with contextlib.suppress(Exception):
             message = messagepack.unpack(body)

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 from uuid import UUID
 
 import globus_sdk
@@ -29,7 +29,9 @@ _JSON_RESULTS = ["globus_compute_sdk.serialize.concretes.JSONData"]
 class Account:
     """What the channels of one identity share, so that many sites cost few requests."""
 
-    _in_use: "weakref.WeakValueDictionary[object, Account]" = weakref.WeakValueDictionary()
+    _in_use: ClassVar["weakref.WeakValueDictionary[object, Account]"] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __init__(self, credentials: Credentials | None) -> None:
         self.credentials = credentials
