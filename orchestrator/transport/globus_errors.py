@@ -72,7 +72,7 @@ def request_failure(error: Exception, endpoint: str, identity: str) -> FedspanEr
 
 def task_failure(text: str) -> FedspanError:
     """The meaning of a failed task. fedspan's own function returns its exceptions as data."""
-    last = text.rpartition("Traceback from attempt:")[2]
+    last = text[-100_000:].rpartition("Traceback from attempt:")[2].rstrip("-\n")
     if refusal := re.search(r"Failed to start block \d+:(.*?)(?:\nError \d+:|\Z)", last, re.S):
         said = _quote(re.split(r"(?i)stderr[:=]", refusal[1])[-1])
         if re.search(r"(?i)timed out|unable to contact", said):

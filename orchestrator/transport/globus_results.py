@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Any
 from uuid import UUID
 
 import pika
 from globus_compute_common import messagepack
 from globus_compute_common.messagepack.message_types import Result
+from pika.channel import Channel
 
 from orchestrator.endpoints.template import AMQP_PORT
 from orchestrator.transport.globus_service import Service
@@ -50,20 +52,43 @@ class Listener(threading.Thread):
         queues = self._service.result_queues(renew=self._failures > 1)
         parameters = pika.URLParameters(queues["connection_url"])
         parameters.port = AMQP_PORT
-        with pika.BlockingConnection(parameters) as connection:
-            channel = connection.channel()
-            queue = f"{queues['queue_prefix']}{self._group}"
-            for delivery, properties, body in channel.consume(queue, inactivity_timeout=0.2):
-                if self._closed.is_set():
-                    return
-                if self.deaf:
-                    self.deaf, self._failures = False, 0
-                    self._on_gap()
-                if delivery and properties and body is not None:
-                    channel.basic_ack(delivery.delivery_tag or 0)
-                    self._deliver(properties.headers or {}, body)
+        queue = f"{queues['queue_prefix']}{self._group}"
 
-    def _deliver(self, headers: Mapping[str, object], body: bytes) -> None:
+        def hang_up(*_: object) -> None:
+            if connection.is_open:
+                connection.close()
+
+        def stop(*_: object) -> None:
+            connection.ioloop.stop()
+
+        def watch_for_close() -> None:
+            if self._closed.is_set():
+                hang_up()
+            connection.ioloop.call_later(0.2, watch_for_close)
+
+        def consume(channel: Channel) -> None:
+            channel.add_on_close_callback(hang_up)
+            channel.add_on_cancel_callback(hang_up)
+            channel.basic_consume(queue, self._deliver, callback=self._on_listening)
+
+        connection = pika.SelectConnection(
+            parameters,
+            on_open_callback=lambda opened: opened.channel(on_open_callback=consume),
+            on_open_error_callback=stop,
+            on_close_callback=stop,
+        )
+        with contextlib.closing(connection.ioloop):
+            watch_for_close()
+            connection.ioloop.start()
+
+    def _on_listening(self, _: object) -> None:
+        if self.deaf:
+            self.deaf, self._failures = False, 0
+            self._on_gap()
+
+    def _deliver(self, channel: Channel, delivery: Any, properties: Any, body: bytes) -> None:
+        channel.basic_ack(delivery.delivery_tag)
+        headers = properties.headers or {}
         message = None
         with contextlib.suppress(Exception):
             message = messagepack.unpack(body)

@@ -1,0 +1,30 @@
+"""Requests that make a worker sleep, echo or die, by shipping a package that does only that."""
+
+import base64
+import io
+import zipfile
+
+from endpoint_functions.bootstrap import digest
+
+ENTRY = b"""
+import os, pathlib, time
+
+def handle(request, workspace, settings):
+    if "started" in request:
+        pathlib.Path(request["started"]).write_text(str(os.getpid()))
+    while "until" in request and not os.path.exists(request["until"]):
+        time.sleep(0.05)
+    if request.get("die"):
+        os._exit(1)
+    return {"echo": request.get("echo"), "environment": request.get("env") and dict(os.environ)}
+"""
+FILES = {"endpoint_functions/__init__.py": b"", "endpoint_functions/entry.py": ENTRY}
+
+
+def scripted(**request):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in FILES.items():
+            archive.writestr(name, content)
+    source = base64.b64encode(buffer.getvalue()).decode()
+    return {"package": digest(FILES), "source": source, **request}
