@@ -23,7 +23,7 @@ from typing import Any
 
 PACKAGE = "endpoint_functions"
 LIBRARIES = ("torch", "numpy", "safetensors", "zstandard", "cloudpickle", "filelock")
-LONGEST_TEXT = 20_000
+LONGEST_MESSAGE, LONGEST_TRACEBACK = 4_000, 20_000
 
 
 class SetupError(Exception):
@@ -49,15 +49,15 @@ def describe_error(error: BaseException, workspace: Path) -> dict[str, Any]:
     """An exception as JSON. A private site keeps the text and sends the type and the frames."""
     advice = _advice(error, workspace)
     message = advice or str(error)
-    trace = "".join(traceback.format_exception(error))
+    trace = "".join(part[:LONGEST_MESSAGE] for part in traceback.format_exception(error))
     if _settings()["private_errors"]:
         logged = _log(trace, workspace)
         message = advice or f"this site keeps the text of its errors private; {logged}"
         trace = "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
     return {
         "type": type(error).__name__,
-        "message": message[:LONGEST_TEXT],
-        "traceback": trace[-LONGEST_TEXT:],
+        "message": message[:LONGEST_MESSAGE],
+        "traceback": trace[-LONGEST_TRACEBACK:],
         "ours": bool(advice) or any(c.__name__ == "FedspanError" for c in type(error).__mro__),
     }
 
@@ -68,7 +68,7 @@ def _advice(error: BaseException, workspace: Path) -> str | None:
     if isinstance(error, ModuleNotFoundError) and error.name in LIBRARIES:
         missing = [name for name in LIBRARIES if name == error.name or not _installed(name)]
         return (
-            f"the worker's Python ({sys.executable}) has no {error.name}. At the site, run "
+            f"the worker's Python ({sys.executable}) has no {missing[0]}. At the site, run "
             f"`{sys.executable} -m pip install {' '.join(missing)}`, or start the workers "
             "in an environment that has it"
         )

@@ -1,6 +1,6 @@
 """A second Python that has the third-party libraries of a site, and no fedspan.
 
-`python -m tests.shipping.other_python` builds it ahead; otherwise the first test that needs it does.
+`python -m tests.shipping.other_python` builds it ahead of the first test that needs it.
 """
 
 import importlib.metadata
