@@ -161,7 +161,8 @@ def _plain(value: Any) -> Any:
 
 
 def _source(value: object) -> object:
-    value = _plain(value)
+    if isinstance(value, os.PathLike):  # Path("digits") is a folder, not the data set
+        return os.path.join(os.curdir, value)  # noqa: PTH118
     pair = isinstance(value, tuple) and len(value) == 2 and all(map(is_dataset, value))
     if (isinstance(value, str) and value.strip()) or pair or is_dataset(value) or callable(value):
         return value

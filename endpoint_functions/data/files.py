@@ -43,11 +43,11 @@ def suffix(file: str | Path) -> str:
     return os.path.splitext(str(file).lower().removesuffix(".gz"))[1]  # noqa: PTH122
 
 
-def own_splits(path: Path) -> tuple[Path, Path | None]:
+def own_splits(path: Path, among: list[Path] | None = None) -> tuple[Path, Path | None]:
     """The training and test entries of a folder, be they files or folders."""
     if not path.is_dir():
         return path, None
-    found = entries(path)
+    found = among or entries(path)
 
     def named(names: tuple[str, ...]) -> Path | None:
         for name in names:

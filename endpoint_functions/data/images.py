@@ -29,29 +29,38 @@ class Images(Field):
     def __init__(self, request: Request) -> None:
         size = request.option("size")
         self.size = [size, size] if isinstance(size, int) else size
+        self.channels = request.option("channels")
+        if self.channels not in (None, 1, 3):
+            raise FedspanError(f"channels is 1 or 3, not {self.channels!r}.")
         self.transform = request.option("transform")
         self.normalize = request.option("normalize", True)
 
     @abstractmethod
-    def extent(self) -> tuple[int, int, int]:
-        """The most channels (1 or 3), and the greatest height and width."""
+    def extent(self) -> tuple[int, dict[tuple[int, int], int]]:
+        """3 if any image has colour, else 1; and about how many have each (height, width)."""
 
     @abstractmethod
     def statistics(self, rows: Rows) -> list[list[float]]:
         """A triple of moments for each channel, in which each image weighs 1."""
 
     @abstractmethod
-    def pixels(self, rows: Rows) -> Iterable[Tensor]:
-        """These images in order, as batches (n, 1 or 3, height, width) with values in [0, 1]."""
+    def pixels(self, rows: Rows, enough: int | None) -> Iterable[Tensor]:
+        """These images in order, as batches (n, 1 or 3, height, width) with values in [0, 1].
+
+        Where it saves time, they may be shrunk to no less than `enough` pixels a side.
+        """
 
     @property
     def augments(self) -> bool:
         return self.transform is not None
 
     def summarize(self, rows: Rows) -> Json:
+        channels, sizes = self.extent()
+        options = {"normalize": self.normalize, "size": self.size, "channels": self.channels}
         summary: Json = {
-            "same": {"normalize": self.normalize} | ({"size": self.size} if self.size else {}),
-            "most": dict(zip(("channels", "height", "width"), self.extent(), strict=True)),
+            "same": {name: value for name, value in options.items() if value is not None},
+            "most": {"channels": channels},
+            "add": {f"{height}x{width}": count for (height, width), count in sizes.items()},
         }
         if len(rows) and self.normalize:
             triples = self.statistics(rows)
@@ -61,13 +70,13 @@ class Images(Field):
     @classmethod
     def agree(cls, total: Json, needs: Json) -> Json:
         most, same = total["most"], total["same"]
-        found = [most["height"], most["width"]]
-        size = same.get("size") or needs.get("size")
-        size = size or (found if max(found) <= DEFAULT_SIDE else [DEFAULT_SIDE] * 2)
+        size = same.get("size") or needs.get("size") or _usual_size(total["add"])
         height, width = needs.get("exact") or [max(n, needs.get("smallest", 1)) for n in size]
         if not 1 <= min(height, width) <= max(height, width) <= LARGEST_SIDE:
             raise FedspanError(f"an image's size is at most {LARGEST_SIDE} pixels a side.")
-        channels = needs.get("channels") or (1 if most["channels"] == 1 else 3)
+        channels = needs.get("channels") or (
+            1 if same.get("channels", most["channels"]) == 1 else 3
+        )
         triples = [total["moments"].get(str(i), [0, 0, 1]) for i in range(channels)]
         mean, std = scaling(triples, same["normalize"])
         schema = {"shape": [channels, int(height), int(width)], "mean": mean, "std": std}
@@ -76,10 +85,11 @@ class Images(Field):
     def encoder(self, schema: Json, device: torch.device, training: bool) -> Tensor | Encoder:
         mean, std = (torch.tensor(schema[key]).view(-1, 1, 1) for key in ("mean", "std"))
         augment = training and self.augments
+        enough = None if augment else 2 * max(schema["shape"][1:])
 
         def encode(rows: Tensor, out: Tensor | None = None) -> Tensor:
             out = torch.empty(len(rows), *schema["shape"]) if out is None else out
-            batches, done = self.pixels(rows.numpy()), 0
+            batches, done = self.pixels(rows.numpy(), enough), 0
             if augment:
                 batches = (self._augment(image) for batch in batches for image in batch)
             for batch in batches:
@@ -104,6 +114,13 @@ class Images(Field):
         if not isinstance(changed, Tensor) or changed.ndim != 3:
             raise FedspanError(f"{rule}, but it returned a {type(changed).__name__}.")
         return changed[None]
+
+
+def _usual_size(counts: dict[str, float]) -> list[int]:
+    """The size of most images, else one that holds them all; but large images are shrunk."""
+    sizes = [name for name in counts if 2 * counts[name] > sum(counts.values())] or list(counts)
+    found = [max(int(name.split("x")[side]) for name in sizes) for side in (0, 1)]
+    return found if max(found) <= DEFAULT_SIDE else [DEFAULT_SIDE] * 2
 
 
 def fit(batch: Tensor, schema: Json) -> Tensor:
@@ -148,15 +165,16 @@ class ImageArray(Images):
     def nbytes(self) -> int:
         return 0 if isinstance(self.array, np.memmap) else self.array.nbytes
 
-    def extent(self) -> tuple[int, int, int]:
-        return self.array.shape[1], self.array.shape[2], self.array.shape[3]
+    def extent(self) -> tuple[int, dict[tuple[int, int], int]]:
+        count, channels, height, width = self.array.shape
+        return channels, {(height, width): count}
 
     def statistics(self, rows: Rows) -> list[list[float]]:
         step = max(1, 2**19 // self.array[0].size)
         pieces = (self.array[rows[start : start + step]] for start in range(0, len(rows), step))
         return pooled(channel_moments(piece.astype(np.float64), self.white) for piece in pieces)
 
-    def pixels(self, rows: Rows) -> Iterable[Tensor]:
+    def pixels(self, rows: Rows, enough: int | None) -> Iterable[Tensor]:
         return [torch.from_numpy(self.array[rows].astype(np.float32)).div_(self.white)]
 
 

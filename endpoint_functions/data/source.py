@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ RESIDENT_BYTES = 256 * 2**20  # encoded inputs up to this size are kept as one t
 
 def fold(name: str) -> str:
     """The spelling under which names match, whatever their letter case and spacing."""
-    return re.sub(r"[\s_]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
 def natural(name: str) -> tuple[bool, float, str]:

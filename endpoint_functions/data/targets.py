@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -32,10 +33,7 @@ class _Named(Field):
 
     def __init__(self, names: Sequence[str], request: Request, ordered: bool) -> None:
         if len(names) > MOST_CLASSES:
-            raise FedspanError(
-                f"the labels have {len(names):,} different values; the limit is {MOST_CLASSES:,}. "
-                'Name the right column with label=, or use objective="regression".'
-            )
+            raise too_many_classes()
         self.names, self.order = names, request.names("classes")
         if self.order:
             self._numbers(self.order, "in Data(classes=...). Add them there")
@@ -57,7 +55,7 @@ class _Named(Field):
             spelled.setdefault(_key(name), name)
         classes = list(spelled.values())
         if len(classes) > MOST_CLASSES:
-            raise FedspanError(f"the sites have over {MOST_CLASSES:,} classes, which is the limit.")
+            raise too_many_classes()
         if len(classes) < (2 if cls.kind == "classes" else 1):
             raise FedspanError(
                 "all the sites' samples have the same label, so there is nothing to learn. Keep "
@@ -77,6 +75,13 @@ class _Named(Field):
     def _agreed(self, schema: Json) -> Rows:
         where = "among those agreed for the run. List every class in the sites' Data(classes=...)"
         return self._numbers(schema["classes"], where)
+
+
+def too_many_classes() -> FedspanError:
+    return FedspanError(
+        f"the labels have over {MOST_CLASSES:,} different values, the limit. Name the right column "
+        'with Data(label=...), or use objective="regression".'
+    )
 
 
 def _key(name: str) -> str:
@@ -175,7 +180,7 @@ def class_name(value: object) -> str:
     """One spelling for a label, so that 1, 1.0 and " 1,00" name the same class."""
     text = " ".join(str(value).split())
     whole = re.fullmatch(r"\+?(-?[0-9]{1,18})(?:[.,]0+)?", text)
-    return str(int(whole[1])) if whole else text
+    return str(int(whole[1])) if whole else unicodedata.normalize("NFC", text)
 
 
 def tag_names(cell: object) -> list[str]:
@@ -209,6 +214,8 @@ def from_array(array: NDArray[Any], request: Request, where: object) -> Field:
     """The targets that the objective wants. Integers are class numbers, as they are in PyTorch."""
     if array.dtype.kind in "US":
         return from_cells(array.astype(str).reshape(len(array)).tolist(), request)
+    if array.dtype.kind not in "biuf":
+        raise FedspanError(f"{where}: the labels must be all real numbers, or all text.")
     table = np.asarray(array).reshape(len(array), -1)
     _refuse_row(~np.isfinite(table), where, "is not a finite number")
     target = request.target or ("values" if table.dtype.kind == "f" else "classes")
