@@ -30,5 +30,5 @@ def describe_store(store: object) -> dict[str, Any]:
 
 
 def open_store(description: dict[str, Any], prefix: str, ledger: Path) -> Store:
-    """`ledger` is a folder of this side's own, for back ends that cannot list their blobs."""
+    """`ledger` is a folder of this side's own, where it notes the blobs that it must remove."""
     return _KINDS[description["kind"]](description, prefix, ledger)

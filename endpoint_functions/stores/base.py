@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 from endpoint_functions.errors import BadReplyError, FedspanError
 from endpoint_functions.wire.tensors import replacing
@@ -25,9 +25,13 @@ class DamagedBlobError(BadReplyError):
 class Store(ABC):
     """The blobs under one prefix. Neither a name nor a ticket can reach anything outside it."""
 
-    def __init__(self, title: str, prefix: str) -> None:
+    can_list: ClassVar[bool]
+    """Whether `clear` also finds the blobs that only the other side knows of."""
+
+    def __init__(self, title: str, prefix: str, ledger: Path) -> None:
         self.title = title
         self.prefix = _plain(prefix)
+        self._ledger = ledger
 
     def put(self, name: str, path: Path) -> dict[str, Any]:
         """Store a file, and return the ticket (JSON) with which the other side gets it."""
@@ -35,8 +39,9 @@ class Store(ABC):
             digest = hashlib.file_digest(file, "sha256").hexdigest()
             size = file.tell()
             file.seek(0)
+            self._note(_plain(name))
             with self._trying("write to"):
-                keys = self._write(_plain(name), file)
+                keys = self._write(name, file)
         return {"size": size, "sha256": digest, "keys": keys}
 
     def get(self, name: str, ticket: Any, path: Path, limit: int | None = None) -> None:
@@ -61,10 +66,15 @@ class Store(ABC):
         """Remove a blob that this side put or got, if it is still there."""
         with self._trying("remove from"):
             self._remove(_plain(name))
+        (self._ledger / name).unlink(missing_ok=True)
+
+    def noted(self) -> list[str]:
+        """The blobs that this side, in any of its processes, has yet to remove."""
+        return [entry.name for entry in self._ledger.glob("*")]
 
     def clear(self) -> None:
-        with self._trying("remove from"):
-            self._clear()
+        for name in self.noted():
+            self.remove(name)
 
     @abstractmethod
     def _write(self, name: str, file: BinaryIO) -> list[Any]:
@@ -77,8 +87,10 @@ class Store(ABC):
     @abstractmethod
     def _remove(self, name: str) -> None: ...
 
-    @abstractmethod
-    def _clear(self) -> None: ...
+    def _note(self, name: str, line: str = "") -> None:
+        self._ledger.mkdir(parents=True, exist_ok=True)
+        with (self._ledger / name).open("a") as entry:
+            entry.write(line)
 
     def _pieces(self, name: str, keys: list[Any]) -> Generator[bytes | memoryview]:
         with self._trying("read from"):

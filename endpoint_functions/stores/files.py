@@ -41,8 +41,10 @@ def describe(location: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 class FileStore(Store):
+    can_list = True
+
     def __init__(self, description: dict[str, Any], prefix: str, ledger: Path) -> None:
-        super().__init__(f"the store {description['url']}", prefix)
+        super().__init__(f"the store {description['url']}", prefix, ledger)
         self._url = description["url"]
 
     @cached_property
@@ -75,9 +77,10 @@ class FileStore(Store):
         with contextlib.suppress(FileNotFoundError):
             files.rm_file(f"{folder}/{name}")
 
-    def _clear(self) -> None:
-        files, folder = self._opened
-        with contextlib.suppress(FileNotFoundError):
+    def clear(self) -> None:
+        super().clear()
+        with self._trying("remove from"), contextlib.suppress(FileNotFoundError):
+            files, folder = self._opened
             for path in files.find(folder):  # `rm` would read the folder's name as a pattern
                 files.rm_file(path)
             if not files.async_impl:

@@ -4,6 +4,7 @@ A connector chooses its own keys and cannot list them. So every piece begins wit
 name, which stands in for a folder, and each side notes the keys that it knows in a ledger.
 """
 
+import contextlib
 import json
 import re
 import typing
@@ -43,10 +44,11 @@ def describe(connector: Any) -> dict[str, Any]:
 class ProxyStore(Store):
     """Never closes its connector: closing one can wipe the whole store."""
 
+    can_list = False
+
     def __init__(self, description: dict[str, Any], prefix: str, ledger: Path) -> None:
-        super().__init__(f"the store {description['class'][1]}", prefix)
+        super().__init__(f"the store {description['class'][1]}", prefix, ledger)
         self._description = description
-        self._ledger = ledger
 
     @cached_property
     def _connector(self) -> Any:
@@ -60,7 +62,9 @@ class ProxyStore(Store):
     def _write(self, name: str, file: BinaryIO) -> list[Any]:
         keys = []
         while piece := file.read(PIECE_BYTES):
-            keys.append(self._note(name, self._connector.put(self._label(name) + piece)))
+            key = json.dumps(self._connector.put(self._label(name) + piece))
+            self._note(name, key + "\n")
+            keys.append(json.loads(key))
         return keys
 
     def _read(self, name: str, keys: list[Any]) -> Iterator[memoryview]:
@@ -72,32 +76,16 @@ class ProxyStore(Store):
                 raise FileNotFoundError
             if len(piece) <= len(label) or piece[: len(label)] != label:
                 raise BadReplyError(f"the ticket for {name} names a blob outside this run")
-            self._note(name, key)
+            self._note(name, json.dumps(key) + "\n")
             yield memoryview(piece)[len(label) :]
 
     def _remove(self, name: str) -> None:
-        entry = self._ledger / name
-        try:
-            lines = entry.read_text().splitlines()
-        except FileNotFoundError:
-            return
-        for line in set(lines):
-            self._connector.evict(self._key(json.loads(line)))
-        entry.unlink(missing_ok=True)
-
-    def _clear(self) -> None:
-        for entry in list(self._ledger.glob("*")):
-            self._remove(entry.name)
+        with contextlib.suppress(FileNotFoundError):
+            for line in set((self._ledger / name).read_text().splitlines()):
+                self._connector.evict(self._key(json.loads(line)))
 
     def _label(self, name: str) -> bytes:
         return f"fedspan 1 {self.prefix}/{name}\n".encode()
-
-    def _note(self, name: str, key: Any) -> Any:
-        self._ledger.mkdir(parents=True, exist_ok=True)
-        line = json.dumps(key)
-        with (self._ledger / name).open("a") as entry:
-            entry.write(line + "\n")
-        return json.loads(line)
 
     def _key(self, fields: Any) -> Any:
         if not isinstance(fields, list) or len(fields) != len(self._key_type._fields):
