@@ -1,16 +1,20 @@
 """Choosing the site's device, and moving batches to it."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import importlib
 import os
 import platform
+import re
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from endpoint_functions.errors import FedspanError
 
@@ -57,9 +61,41 @@ def describe_device(wanted: str | None) -> dict[str, Any]:
     }
 
 
+def move_model(model: nn.Module, device: torch.device) -> nn.Module:
+    """Move a model in place, with the tensors that its author did not register as buffers."""
+    for module in model.to(device).modules():
+        loose = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+        vars(module).update(to_device(loose, device))
+    return model
+
+
+def tolerant_of_cpu(like: object) -> contextlib.AbstractContextManager[object]:
+    """Within it, an operation that fails on a CPU tensor is given a copy on the device of `like`.
+
+    A loss function's class weights may be a global or in a closure, where nothing can move them.
+    """
+    if isinstance(like, Tensor) and not like.is_cpu:
+        return _RetryOn(like.device)
+    return contextlib.nullcontext()
+
+
+class _RetryOn(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError:
+            in_place = re.fullmatch(r".*[^_]_|__i[a-z]+__|__setitem__", func.__name__)
+            if in_place and args and getattr(args[0], "is_cpu", False):
+                raise  # it would change a copy
+            return func(*to_device(args, self._device), **to_device(kwargs or {}, self._device))
+
+
 def to_device(value: Any, device: torch.device | str, non_blocking: bool = False) -> Any:
     """A batch with every tensor in it on `device`, however they are nested."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         return value.to(device, non_blocking=non_blocking)
     if callable(getattr(value, "to", None)) and not isinstance(value, type):
         return copy.copy(value).to(device)  # packed sequences, graphs; some move in place

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from endpoint_functions.device import tolerant_of_cpu
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.objectives.base import Metrics, Objective, totals
 from endpoint_functions.objectives.batches import batch_size, predict
@@ -43,7 +44,8 @@ class CustomLoss(Objective):
     def _loss(self, output: Any, targets: Any) -> Tensor:
         if self.schema.get("target") == "values" and getattr(output, "ndim", None) == 1:
             targets = targets.squeeze(1)  # the readers' targets are columns, and would broadcast
-        loss = self.function(output, targets)
+        with tolerant_of_cpu(targets):
+            loss = self.function(output, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise FedspanError(
                 "the loss function must return the batch's mean loss, as a tensor of one number. "
