@@ -115,8 +115,8 @@ def fit_together(
             own = _fit(worker, order, 0, others.tell, correct_everywhere)
         finally:
             torch.set_num_threads(threads)
-        losses = [own.loss, *others.gather()]
-    return Fit(own.steps, None if own.loss is None else sum(losses) / size)
+        losses = others.gather()
+    return Fit(own.steps, None if own.loss is None else (own.loss + sum(losses)) / size)
 
 
 def _device_of(worker: Worker, rank: int) -> torch.device:
@@ -198,7 +198,7 @@ def _process_group(worker: Worker, order: _Order, rank: int) -> Iterator[None]:
     try:
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
-            store=dist.FileStore(order.rendezvous, order.size),
+            init_method=f"file://{order.rendezvous}",
             rank=rank,
             world_size=order.size,
             timeout=timedelta(seconds=min(worker.task.deadline, 1800)),

@@ -65,7 +65,7 @@ def make_data(
     if raw:
         data.copy_(torch.frombuffer(raw, dtype=torch.uint8).view(dtype).reshape(shape))
     elif data.numel():
-        data.untyped_storage().fill_(0)
+        data.as_strided((data.numel(),), (1,)).view(torch.uint8).zero_()  # some dtypes have no 0
     return data
 
 

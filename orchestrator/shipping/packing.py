@@ -119,7 +119,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Only the elements that the tensor shows, and once for all tensors that show the same."""
         memory = _memory_of(tensor)
         if memory not in self._data:
-            raw = None if memory in self._hollow else pickle.PickleBuffer(raw_bytes(tensor).numpy())
+            hollow = memory in self._hollow
+            raw = None if hollow else pickle.PickleBuffer(raw_bytes(tensor).numpy().data)
             stride = torch.empty_like(tensor, device="meta").stride()
             shape = tuple(tensor.shape)
             self._data[memory] = _Call(package.make_data, tensor.dtype, shape, stride, raw)
