@@ -1,6 +1,8 @@
 """The errors that fedspan raises on purpose, on either side."""
 
+import difflib
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 
 
@@ -21,3 +23,10 @@ def require(module: str, extra: str) -> ModuleType:
             f"this needs the Python package {error.name}, which is not installed. "
             f'In a clone of fedspan, run: pip install ".[{extra}]"'
         ) from error
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or else lists them."""
+    names = sorted(known)
+    close = difflib.get_close_matches(typed.lower(), names, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."

@@ -1,1 +1,59 @@
-"""fedspan: serverless federated learning for PyTorch."""
+"""fedspan: serverless federated learning for PyTorch.
+
+Names are imported on first use, so that the command starts without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from endpoint_functions.data import Data
+    from endpoint_functions.errors import FedspanError
+    from endpoint_functions.learners import Learner
+    from endpoint_functions.models import Model
+    from endpoint_functions.objectives import Objective
+    from endpoint_functions.training import Training
+    from endpoint_functions.weights import apply_weights, extract_weights
+    from orchestrator.algorithms.base import Algorithm
+    from orchestrator.federation import Federation
+    from orchestrator.runs.run import Run
+    from orchestrator.site import Site
+
+_HOMES = {
+    "Algorithm": "orchestrator.algorithms.base",
+    "Data": "endpoint_functions.data",
+    "Federation": "orchestrator.federation",
+    "FedspanError": "endpoint_functions.errors",
+    "Learner": "endpoint_functions.learners",
+    "Model": "endpoint_functions.models",
+    "Objective": "endpoint_functions.objectives",
+    "Run": "orchestrator.runs.run",
+    "Site": "orchestrator.site",
+    "Training": "endpoint_functions.training",
+    "apply_weights": "endpoint_functions.weights",
+    "extract_weights": "endpoint_functions.weights",
+}
+__all__ = [
+    "Algorithm",
+    "Data",
+    "Federation",
+    "FedspanError",
+    "Learner",
+    "Model",
+    "Objective",
+    "Run",
+    "Site",
+    "Training",
+    "apply_weights",
+    "extract_weights",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__():
+        return __all__

@@ -6,8 +6,8 @@ in memory once more on each side. It still checks every file that is opened.
 
 import json
 import math
-import mmap
 import os
+import shutil
 import struct
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -72,6 +72,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def link(source: Path, target: Path) -> None:
+    """Give an immutable file a second name, copying it only across file systems."""
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        return
+    except OSError:
+        with source.open("rb") as original, replacing(target) as copy:
+            shutil.copyfileobj(original, copy, 1 << 22)
+
+
 def write_stream(path: Path, layout: Layout, tensors: Iterable[Tensor]) -> "TensorFile":
     """Write tensors as they are produced, in the order of `layout`."""
     header: dict[str, object] = {}
@@ -133,19 +144,17 @@ class TensorFile(Mapping[str, Tensor]):
         if not spec.nbytes:
             return torch.empty(spec.shape, dtype=spec.dtype)
         start = self._starts[name]
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            buffer: bytearray | mmap.mmap
-            if spec.nbytes < 1 << 18:  # a mapping costs more than it saves, and a descriptor
-                buffer, skip = bytearray(os.pread(descriptor, spec.nbytes, start)), 0
-            else:
-                skip = start % mmap.ALLOCATIONGRANULARITY
-                buffer = mmap.mmap(
-                    descriptor, skip + spec.nbytes, access=mmap.ACCESS_COPY, offset=start - skip
-                )
-        finally:
-            os.close(descriptor)
-        flat = torch.frombuffer(buffer, dtype=torch.uint8, offset=skip)
+        if spec.nbytes < 1 << 18:  # a mapping costs more than it saves
+            with self.path.open("rb", buffering=0) as file:
+                data = bytearray(os.pread(file.fileno(), spec.nbytes, start))
+            flat = torch.frombuffer(data, dtype=torch.uint8)
+        else:  # unlike `mmap`, this keeps no descriptor open
+            end = start + spec.nbytes
+            flat = torch.from_file(str(self.path), shared=False, size=end, dtype=torch.uint8)[
+                start:
+            ]
+            if start % spec.dtype.itemsize:
+                flat = flat.clone()
         return flat.view(spec.dtype).reshape(spec.shape)
 
     def __contains__(self, name: object) -> bool:

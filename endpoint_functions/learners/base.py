@@ -1,0 +1,36 @@
+"""What an algorithm does at a client."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from endpoint_functions.wire.tensors import Tensors
+
+if TYPE_CHECKING:
+    from endpoint_functions.client import Client
+
+
+class Learner:
+    """Trains one client for one round. As it stands, this is FedAvg's half.
+
+    One learner serves many clients, so whatever must last belongs in `client.state`.
+    """
+
+    sends: Mapping[str, str] = {"model": "weights"}
+    """The groups that `train` returns. Each holds "weights", "parameters" or "buffers"."""
+    summed: frozenset[str] = frozenset()
+    """Groups that are added up over clients. The others are averaged by samples."""
+    personal: bool = False
+    """Whether `personalize` gives each client a model of its own."""
+
+    def train(self, client: "Client") -> Mapping[str, Tensors]:
+        client.fit()
+        return {"model": client.weights()}
+
+    def kept(self, model: nn.Module) -> Iterable[str]:
+        """Names in the state dict that each client trains for itself and never sends."""
+        return ()
+
+    def personalize(self, client: "Client") -> None:
+        """Put the client's own weights into `client.model`, to be evaluated or exported."""

@@ -1,0 +1,89 @@
+"""The worker's one copy of the model, into which each client's weights are loaded in turn."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from endpoint_functions.device import move_model
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.job import Job
+from endpoint_functions.weights import live_tensors
+from endpoint_functions.wire.tensors import Tensors
+
+
+class Replica:
+    def __init__(self, job: Job, frozen: Tensors, device: torch.device) -> None:
+        self.job, self.device = job, device
+        self.model = move_model(job.model, device)
+        self._tie()
+        self._find_tensors()
+        self.load(frozen)
+        self.initial_kept = {name: frozen[name] for name in job.partition.kept}
+        self._mark_frozen()
+        modules = list(self.model.modules())
+        self.has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in modules)
+        self.has_sparse_gradients = any(getattr(m, "sparse", False) is True for m in modules)
+        # Max-pooling on a CPU is vectorised only over channels, so it needs them last.
+        self.suits_channels_last = (
+            device.type in ("cpu", "cuda")
+            and any(isinstance(m, nn.Conv2d) for m in modules)
+            and not job.partition.frozen
+        )
+        self.channels_last = False
+
+    def _tie(self) -> None:
+        """Moving to some devices gives each name a tensor of its own."""
+        tensors = live_tensors(self.model)
+        for alias, name in self.job.partition.aliases.items():
+            if tensors[alias] is not tensors[name]:
+                owner, _, attribute = alias.rpartition(".")
+                setattr(self.model.get_submodule(owner), attribute, tensors[name])
+
+    def _find_tensors(self) -> None:
+        self.tensors = live_tensors(self.model)
+        self.parameters = {name: self.tensors[name] for name in self.job.partition.parameters}
+        self.trainable = [each for each in self.model.parameters() if each.requires_grad]
+
+    def _mark_frozen(self) -> None:
+        self._frozen_versions = {
+            name: self.tensors[name]._version
+            for name in self.job.partition.frozen
+            if isinstance(self.tensors[name], nn.Parameter)
+        }
+
+    def arrange(self, *, channels_last: bool) -> None:
+        """Set the memory format of convolution weights, which activations then follow."""
+        if channels_last == self.channels_last:
+            return
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        for module in self.model.modules():
+            if isinstance(module, nn.Conv2d) and isinstance(module.weight, nn.Parameter):
+                arranged = torch.empty_like(module.weight, memory_format=layout)
+                module.weight.data = arranged.copy_(module.weight.data)
+        self.channels_last = channels_last
+
+    @torch.no_grad()
+    def load(self, weights: Tensors) -> None:
+        for name, tensor in weights.items():
+            self.tensors[name].copy_(tensor)
+
+    def current(self, names: Any) -> dict[str, Tensor]:
+        """Views of the named tensors, valid until the next client is loaded."""
+        return {name: self.tensors[name].detach() for name in names}
+
+    def after_training(self, *, own_loop: bool) -> None:
+        # A forward pass may assign a new tensor to a buffer, and a loop may do so to anything.
+        if own_loop or len(self.tensors) > len(self.parameters):
+            self._find_tensors()
+        for name, version in self._frozen_versions.items():
+            if self.tensors[name]._version != version:
+                raise FedspanError(
+                    f"{name} changed in training, but it is frozen and travels only once. "
+                    "Set its requires_grad before the run, or register it as a buffer"
+                )
+
+    @cached_property
+    def compiled(self) -> nn.Module:
+        return torch.compile(self.model)  # type: ignore[return-value]

@@ -1,0 +1,35 @@
+"""Evaluation tasks: measure the model on each client's held-out data."""
+
+from dataclasses import replace
+
+from endpoint_functions.client import Client, begin
+from endpoint_functions.measure import Counts, add_counts, counts_to_json
+from endpoint_functions.tasks.report import Report
+from endpoint_functions.worker import Worker
+
+MOST_CLIENTS_LISTED = 1000
+
+
+def run(worker: Worker, share: int, report: Report) -> None:
+    with report.timing_load():
+        job, replica = worker.job, worker.replica
+    replica.arrange(channels_last=False)
+    personal = job.learner.personal or bool(job.partition.kept)
+    listed = sum(map(len, worker.task.shares)) <= MOST_CLIENTS_LISTED
+    total: Counts = {}
+    for assignment in worker.task.shares[share]:
+        try:
+            with report.timing_load():
+                client = Client(worker, assignment if personal else replace(assignment, state=None))
+                begin(client)
+                job.learner.personalize(client)
+            counts = client.measure()
+            total = add_counts([total, counts])
+            if counts and listed:
+                metrics = worker.objective.metrics(counts)
+                scalars = {k: v for k, v in metrics.items() if isinstance(v, int | float)}
+                report.clients.append({"client": assignment.client, "metrics": scalars})
+        except Exception as error:
+            error_json = worker.workspace.describe(error)
+            report.failures.append({"client": assignment.client, "error": error_json})
+    report.counts = counts_to_json(total)

@@ -1,0 +1,128 @@
+"""The sample-weighted mean of updates. It is associative, so sites and orchestrator share it."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from endpoint_functions.errors import BadReplyError
+from endpoint_functions.wire.tensors import Layout, Tensors, layout_of
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one client sent, or several clients folded together."""
+
+    clients: tuple[int, ...]
+    samples: int
+    tensors: Mapping[str, Tensors]
+    """By group: means weighted by samples, or plain sums for the learner's `summed` groups."""
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    """Plain sums."""
+
+
+def is_fractional(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype to do arithmetic in."""
+    if dtype.is_complex:
+        return dtype if dtype.itemsize >= 8 else torch.complex64
+    if dtype.is_floating_point:
+        return dtype if dtype.itemsize >= 4 else torch.float32
+    return torch.float64
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not is_fractional(tensor.dtype):
+        return True
+    values = tensor.detach().to(working_dtype(tensor.dtype))
+    # A sum is many times faster than a test of each value, and is finite unless it overflows.
+    return bool(values.sum().isfinite()) or bool(values.isfinite().all())
+
+
+def check_tensors(group: str, tensors: Tensors, layout: Layout) -> None:
+    """Refuse a group with wrong names, shapes or types, or with values that are not finite."""
+    found = layout_of(tensors)
+    if found != layout:
+        name = next(n for n in (*layout, *found) if found.get(n) != layout.get(n))
+        seen, due = (
+            f"{spec.dtype} of shape {list(spec.shape)}" if spec else "absent"
+            for spec in (found.get(name), layout.get(name))
+        )
+        raise BadReplyError(f"in its {group!r} update, {name[:200]!r} is {seen} but must be {due}")
+    for name in layout:
+        if not is_finite(tensors[name]):
+            raise BadReplyError(
+                f"its {group!r} update holds NaN or infinity in {name!r}. "
+                "Lower the learning rate, or look for such values in its data"
+            )
+
+
+class Mean:
+    """A running mean: exact for one update and for equal ones, and it cannot overflow."""
+
+    def __init__(self, summed: Container[str] = ()) -> None:
+        self._summed = summed
+        self._clients: list[int] = []
+        self._samples = 0
+        self._scalars: dict[str, float] = {}
+        self._first: Mapping[str, Tensors] = {}
+        self._groups: dict[str, dict[str, _Running]] = {}
+
+    def add(self, update: Update) -> None:
+        """The first update is not copied until a second comes, or `detach` is called."""
+        self._clients += update.clients
+        for name, value in update.scalars.items():
+            self._scalars[name] = self._scalars.get(name, 0.0) + value
+        if not update.samples:
+            return
+        if not self._samples:
+            self._first, self._samples = update.tensors, update.samples
+            return
+        self.detach()
+        self._samples += update.samples
+        for group, running in self._groups.items():
+            share = None if group in self._summed else update.samples / self._samples
+            for name, each in running.items():
+                each.add(update.tensors[group][name], share)
+
+    def detach(self) -> None:
+        """Stop depending on the tensors that were added, which may now change."""
+        for group, tensors in self._first.items():
+            self._groups[group] = {name: _Running(tensor) for name, tensor in tensors.items()}
+        self._first = {}
+
+    def result(self) -> Update:
+        tensors = self._first or {
+            group: {name: each.result() for name, each in running.items()}
+            for group, running in self._groups.items()
+        }
+        return Update(tuple(self._clients), self._samples, tensors, dict(self._scalars))
+
+
+class _Running:
+    def __init__(self, first: Tensor) -> None:
+        self.dtype = first.dtype
+        first = first.detach()
+        # Integers are averaged as offsets from the first, so large equal ones stay exact.
+        self.origin = None if is_fractional(first.dtype) else first.to(torch.int64, copy=True)
+        self.value = first.to(working_dtype(first.dtype), copy=True)
+        if self.origin is not None:
+            self.value.zero_()
+
+    def add(self, tensor: Tensor, share: float | None) -> None:
+        tensor = tensor.detach().to(self.value.device)
+        if self.origin is not None and share is not None:
+            tensor = tensor.to(torch.int64) - self.origin
+        if share is None:
+            self.value.add_(tensor.to(self.value.dtype))
+        else:
+            self.value.lerp_(tensor.to(self.value.dtype), share)
+
+    def result(self) -> Tensor:
+        if self.origin is None:
+            return self.value.to(self.dtype)
+        return (self.origin + self.value.round().to(torch.int64)).to(self.dtype)

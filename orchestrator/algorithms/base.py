@@ -1,0 +1,89 @@
+"""What the loop asks of an algorithm, and what it hands to one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from endpoint_functions.learners import Learner
+from endpoint_functions.training import Training
+from endpoint_functions.wire.mean import Mean, Update
+from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.tensors import Tensors
+
+if TYPE_CHECKING:
+    from orchestrator.schedules.base import Schedule
+
+Groups = Mapping[str, Tensors]
+
+
+@dataclass
+class Round:
+    number: int
+    clients: int
+    """How many the federation has. They are numbered from 0."""
+    seed: int
+    """Particular to this round."""
+    model: Tensors
+    """The shared weights that the round started from, for reading only."""
+    parameters: Sequence[str]
+    """The names in `model` that are trainable. The rest are buffers."""
+    state: dict[str, Tensors]
+    """The algorithm's own groups of tensors. They last between rounds and across resumes."""
+    keep: Callable[[Tensors], Tensors]
+    """Moves a group to disk and returns it read-only, so that many take no memory."""
+    ask: Callable[[str, Sequence[tuple[int, Groups]], Mapping[str, str]], list[Update | None]]
+    """`ask(method, [(client, groups), ...], sends)` is a further exchange within the round.
+    It calls that method of the learner for each entry, and gives None where a client failed."""
+    notes: Json = field(default_factory=dict)
+    """Plain values to add to the round's record in the history."""
+
+
+class Aggregator(Protocol):
+    def add(self, update: Update) -> None:
+        """Updates come in the order of dispatch, whichever arrived first, and are on disk."""
+
+    def result(self) -> Update: ...
+
+
+class Algorithm:
+    """The orchestrator's half. As it stands, this is FedAvg.
+
+    An algorithm holds only settings. Whatever must last belongs in `round.state`.
+    """
+
+    learner: Learner = Learner()
+    """The site's half."""
+    single: bool = False
+    """Whether the aggregator needs each client's update, so that sites must not fold them."""
+    lookahead: bool = False
+    """Whether a client's next task is sent before its reply is back, with the model before."""
+    has_global_model: bool = True
+
+    def check(
+        self,
+        *,
+        clients: int,
+        trainings: Sequence[Training],
+        schedule: "Schedule",
+        compression: str | None,
+    ) -> None:
+        """Raise a `FedspanError` for a combination that cannot work. There is a Training a site."""
+
+    def broadcast(self, round: Round) -> Groups:
+        """Groups that every client receives beside "model"."""
+        return {}
+
+    def send(self, round: Round, client: int) -> Groups:
+        """Groups for one client, also when it is evaluated. "model" replaces the global one."""
+        return {}
+
+    def options(self, round: Round) -> Json:
+        """Plain values that clients find in `client.options`."""
+        return {}
+
+    def aggregator(self, round: Round) -> Aggregator:
+        return Mean(self.learner.summed)
+
+    def step(self, round: Round, update: Update) -> Tensors:
+        """The next model, from the aggregator's result."""
+        return update.tensors["model"]

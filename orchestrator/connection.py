@@ -1,0 +1,185 @@
+"""The sites of one run, from the first greeting to the last task."""
+
+import platform
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any
+
+from endpoint_functions import data
+from endpoint_functions.errors import BadReplyError, FedspanError
+from endpoint_functions.job import Job, SiteSetup, digest
+from endpoint_functions.objectives import Objective
+from endpoint_functions.training import Training
+from endpoint_functions.weights import live_tensors
+from endpoint_functions.wire.messages import Json, stamped
+from orchestrator.flights import Dispatcher, Flight, Order
+from orchestrator.outcomes import Outcome, settle
+from orchestrator.replies import Hello, SiteError, Survey, blamed, parse
+from orchestrator.roster import Member, Roster
+from orchestrator.runs.shelf import Blob, Shelf, Stored
+from orchestrator.shipping import Package, pack
+from orchestrator.site import Site
+from orchestrator.transport.channel import Channel, UnreachableError
+from orchestrator.transport.connecting import open_transport
+from orchestrator.transport.engine import Engine
+from orchestrator.transport.line import Trip
+
+OFFLINE_SECONDS = 20.0
+"""How long a first greeting is retried. A cold endpoint can seem offline for a moment."""
+TIDY_SECONDS = 10.0
+
+
+class OfflineError(SiteError):
+    """A site could not be reached at all."""
+
+
+class Connection:
+    def __init__(
+        self,
+        channels: Mapping[Site, Channel],
+        *,
+        run: str,
+        folder: Path,
+        shelf: Shelf,
+        training: Training,
+        objective: Objective,
+        tick: Callable[[], None],
+    ) -> None:
+        self.shelf, self.objective, self._tick = shelf, objective, tick
+        self._engine = Engine()
+        self._inbox = folder / "incoming"
+        self._inbox.mkdir(exist_ok=True)
+        sites, members, first = list(channels), [], 0
+        for index, (site, channel) in enumerate(channels.items()):
+            name = f"{run}-{index}"
+            transport = open_transport(site, sites, channel, self._engine, name, self._inbox)
+            clients = range(first, first := first + len(site._clients))
+            own = training.overridden(site.training)
+            members.append(Member(site, index, clients, own, transport))
+        self.roster = Roster(members)
+        self.dispatcher = Dispatcher(self.roster, tick)
+        self.greetings = {member: Trip() for member in members}
+
+    def close(self) -> None:
+        self._engine.close()
+        shutil.rmtree(self._inbox, ignore_errors=True)
+
+    def survey(self, keep_waiting: Callable[[], bool]) -> Iterator[tuple[Member, SiteError | None]]:
+        """Greet every site and ask what data it holds. Yields each as it answers or fails."""
+        waiting: dict[Member, Future[Hello] | Flight] = {}
+        for member, trip in self.greetings.items():
+            trip.give_up = time.monotonic() + OFFLINE_SECONDS
+            waiting[member] = member.transport.hello(member.site.device, trip)
+        packages = {member: self._pack_site(member) for member in waiting}
+        try:
+            while waiting and keep_waiting():
+                self._tick()
+                futures = {m: w.future if isinstance(w, Flight) else w for m, w in waiting.items()}
+                self.dispatcher.pause(futures.values())
+                for member in (each for each, future in futures.items() if future.done()):
+                    step = waiting.pop(member)
+                    try:
+                        if isinstance(step, Flight):
+                            self._take_survey(step)
+                            yield member, None
+                        else:
+                            waiting[member] = self._ask(member, step.result(), packages[member])
+                    except UnreachableError as error:
+                        yield member, OfflineError(f"{member.label}: {error}")
+                    except FedspanError as error:
+                        yield member, blamed(member.label, error)
+        finally:
+            for step in waiting.values():
+                self.dispatcher.drop(step) if isinstance(step, Flight) else step.cancel()
+
+    def _pack_site(self, member: Member) -> Package:
+        site = member.site
+        setup = SiteSetup(
+            site._clients, member.clients.start, member.training, self.objective, site.device
+        )
+        try:
+            package = pack(setup)
+        except FedspanError as error:
+            raise blamed(member.label, error) from None
+        member.setup = self._shelve(f"site{member.index}", package)
+        return Package(b"", package.bytecode)
+
+    def _shelve(self, kind: str, package: Package) -> Blob:
+        # Code may have been edited since an earlier launch, so the name must be a new one.
+        return self.shelf.put_bytes(f"{kind}-{digest(time.time_ns())}", package.payload)
+
+    def _ask(self, member: Member, hello: Hello, package: Package) -> Flight:
+        member.hello = hello
+        if hello.gpus and hello.device.startswith("cuda") and member.site.workers is None:
+            member.transport.workers = hello.gpus if member.site._is_local else 1
+        _check_python(member, package)
+        return self.dispatcher.send_to(member, Order(kind="survey", deadline=10**9))
+
+    def _take_survey(self, flight: Flight) -> None:
+        self.dispatcher.drop(flight)
+        outcome = self.settle(flight)
+        if outcome.reply is None:
+            raise outcome.error or AssertionError()
+        survey = parse(Survey, outcome.reply.value)
+        count = len(flight.member.clients)
+        if not (
+            len(survey.train) == len(survey.test) == count and len(survey.labels) in (0, count)
+        ):
+            raise BadReplyError("its survey does not list its clients")
+        flight.member.survey = survey
+
+    def agree(self, model: Any) -> Json:
+        surveys = {m.label: m.survey.summary for m in self.roster.members if m.survey}
+        return data.agree(surveys, self.objective, model)
+
+    def install(self, job: Job, frozen: Stored, members: Sequence[Member] | None = None) -> None:
+        """Make the job part of every later task."""
+        package = pack(job, hollow=live_tensors(job.model).values())
+        for member in self.roster.members if members is None else members:
+            try:
+                _check_python(member, package)
+            except FedspanError as error:
+                raise blamed(member.label, error) from None
+        self.dispatcher.setup = {"job": self._shelve("job", package), "frozen": frozen.blob}
+        self.dispatcher.partition = job.partition
+
+    def settle(self, flight: Flight) -> Outcome:
+        return settle(flight, self.roster, self.dispatcher.partition, self.shelf)
+
+    def gather(self, flights: Sequence[Flight]) -> list[Outcome]:
+        """Wait for all of these, and return their outcomes in the same order."""
+        outcomes: dict[Flight, Outcome] = {}
+        while open_flights := [flight for flight in flights if flight not in outcomes]:
+            flight = self.dispatcher.next_over(open_flights)
+            outcomes[flight] = self.settle(flight)
+        return [outcomes[flight] for flight in flights]
+
+    def tidy(self, *, keep_states: bool) -> None:
+        """Free the workspaces of the sites that are idle. `fedspan clean` does the rest."""
+        for flight in list(self.dispatcher.flights):
+            self.dispatcher.drop(flight)
+        idle = [m for m in self.roster.members if m.hello and m not in self.dispatcher.behind]
+        trip = Trip(give_up=0)
+        wait([m.transport.clear(keep_states=keep_states, trip=trip) for m in idle], TIDY_SECONDS)
+
+
+def _check_python(member: Member, package: Package) -> None:
+    ours = platform.python_version()
+    theirs = member.hello.python if member.hello else ours
+    if package.bytecode and ours.split(".")[:2] != theirs.split(".")[:2]:
+        raise FedspanError(
+            f"it runs Python {theirs} and this is Python {ours}, but "
+            f"{', '.join(package.bytecode)} can travel only as bytecode. Define it at the top "
+            "level of a .py file and import it, or use the same Python on both sides"
+        )
+
+
+def shelve_weights(job: Job, shelf: Shelf) -> tuple[Stored, Stored]:
+    """The model's first version, and the tensors that travel only once."""
+    tensors, partition = live_tensors(job.model), job.partition
+    shared = shelf.put(stamped(0, "model"), {name: tensors[name] for name in partition.shared})
+    once = {name: tensors[name] for name in (*partition.frozen, *partition.kept)}
+    return shared, shelf.put("frozen", once)

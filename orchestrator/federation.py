@@ -1,0 +1,168 @@
+"""The front door."""
+
+import os
+import secrets
+import tempfile
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from endpoint_functions.data import as_data
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.objectives import as_objective
+from endpoint_functions.training import Training
+from endpoint_functions.wire.messages import Json
+from orchestrator.algorithms import Algorithm, FedAvg
+from orchestrator.building import as_model
+from orchestrator.connection import Connection
+from orchestrator.evaluation import evaluate_once
+from orchestrator.handle import Handle
+from orchestrator.launch import Launch
+from orchestrator.plan import Plan, check_type
+from orchestrator.runs.folder import new_folder
+from orchestrator.runs.run import Run
+from orchestrator.runs.shelf import Shelf
+from orchestrator.schedules import Sync
+from orchestrator.schedules.base import Schedule
+from orchestrator.site import Site, resolved
+from orchestrator.threads import torch_threads
+from orchestrator.transport.channel import Channel
+from orchestrator.transport.connecting import open_channel
+
+
+class Federation:
+    """Sites that train together. Its workers stay warm until it is closed or dropped."""
+
+    def __init__(self, sites: Iterable[Site]) -> None:
+        self.sites = (sites,) if isinstance(sites, Site) else tuple(sites)
+        if not self.sites:
+            raise FedspanError("a federation needs at least one Site")
+        for site in self.sites:
+            check_type("each site", site, Site, "Site('name', data=...)")
+        name, count = Counter(site.name for site in self.sites).most_common(1)[0]
+        if count > 1:
+            raise FedspanError(f"{count} sites are named {name!r}. Give each its own name")
+        self._channels: dict[Site, Channel] = {}
+        self._handles: list[Handle] = []
+        weakref.finalize(self, _close_all, self._channels)
+
+    def train(
+        self,
+        model: Any,
+        *,
+        rounds: int,
+        training: Training = Training(),  # noqa: B008
+        algorithm: Algorithm = FedAvg(),  # noqa: B008
+        schedule: Schedule = Sync(),  # noqa: B008
+        objective: Any = "classification",
+        test: Any = None,
+        evaluate_every: int | None = 1,
+        compression: str | None = None,
+        seed: int = 0,
+        out: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        patience: int | None = None,
+        on_round: Callable[[Json], object] | None = None,
+    ) -> Run:
+        """Train `model`, which is never modified, until the run has `rounds` rounds in all.
+
+        `on_round` gets each round's record, and stops the run by returning True.
+        """
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        return self._launch(**arguments, background=False).run()
+
+    def start(self, model: Any, *, rounds: int, **options: Any) -> Handle:
+        """`train` in the background. It takes the same arguments, and returns at once."""
+        defaults = Federation.train.__kwdefaults__ or {}
+        launch = self._launch(
+            model=model, rounds=rounds, background=True, **{**defaults, **options}
+        )
+
+        def train(keep_open: Federation = self) -> Run:
+            return launch.run()
+
+        self._handles = [handle for handle in self._handles if not handle.done()]
+        self._handles.append(handle := Handle(launch, train))
+        return handle
+
+    def evaluate(
+        self,
+        model: Any,
+        *,
+        objective: Any = "classification",
+        training: Training = Training(),  # noqa: B008
+    ) -> Json:
+        """A model's metrics on the sites' held-out data: pooled, and by site under "sites"."""
+        model = as_model(model)
+        with self._visit(objective, training) as connection:
+            return evaluate_once(connection, model)
+
+    def close(self) -> None:
+        """Stop background runs and release workers and connections. Using it again reopens them."""
+        for handle in self._handles:
+            with suppress(Exception):  # the handle has logged it, and `wait` raises it again
+                handle.stop()
+        self._handles.clear()
+        _close_all(self._channels)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Federation({list(self.sites)})"
+
+    def _open(self) -> dict[Site, Channel]:
+        for site in self.sites:
+            if site not in self._channels:
+                try:
+                    self._channels[site] = open_channel(site, self.sites)
+                except FedspanError as error:
+                    raise FedspanError(f"site {site.name!r}: {error}") from None
+        return dict(self._channels)
+
+    def _launch(self, *, out: Any, resume: bool, background: bool, **arguments: Any) -> Launch:
+        if resume and out is None:
+            raise FedspanError("resume=True needs out=, the folder of the run to continue")
+        test = arguments["test"]
+        arguments |= {
+            "model": as_model(arguments["model"]),
+            "objective": as_objective(resolved(arguments["objective"])),
+            "test": None if test is None else as_data(resolved(test)),
+        }
+        plan = Plan(sites=self.sites, **arguments)
+        folder = Path(new_folder() if out is None else out).expanduser().absolute()
+        return Launch(plan, self._open(), folder, resume=resume, background=background)
+
+    @contextmanager
+    def _visit(self, objective: Any, training: Training) -> Iterator[Connection]:
+        """A connection for one question, which leaves nothing behind here or at the sites."""
+        check_type("training", training, Training, "Training(lr=0.05)")
+        with tempfile.TemporaryDirectory(prefix="fedspan-") as folder, torch_threads(1):
+            connection = Connection(
+                self._open(),
+                run=secrets.token_hex(8),
+                folder=Path(folder),
+                shelf=Shelf(Path(folder, "shelf")),
+                training=training,
+                objective=as_objective(resolved(objective)),
+                tick=lambda: None,
+            )
+            try:
+                yield connection
+            except KeyboardInterrupt:
+                connection.dispatcher.behind.update(connection.roster.members)
+                raise
+            finally:
+                connection.tidy(keep_states=False)
+                connection.close()
+
+
+def _close_all(channels: dict[Site, Channel]) -> None:
+    while channels:
+        channels.popitem()[1].close()

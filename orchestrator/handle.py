@@ -1,0 +1,61 @@
+"""A run in the background."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+
+from endpoint_functions.wire.messages import Json
+from orchestrator.launch import Launch
+from orchestrator.runs.progress import log
+from orchestrator.runs.run import Run
+
+
+class Handle:
+    """What `Federation.start` returns: look at it, `stop` it, or `wait` for its `Run`."""
+
+    def __init__(self, launch: Launch, train: Callable[[], Run]) -> None:
+        self._progress, self._stop = launch.progress, launch.stop
+        self._result: Future[Run] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=[train], name="fedspan-run", daemon=True
+        )
+        self._thread.start()
+
+    def _run(self, train: Callable[[], Run]) -> None:
+        try:
+            self._result.set_result(train())
+        except BaseException as error:
+            log.error("the run in %s failed: %s", self.folder, error)
+            self._result.set_exception(error)
+
+    @property
+    def folder(self) -> Path | None:
+        return self._progress.folder
+
+    @property
+    def history(self) -> list[Json]:
+        """The rounds so far."""
+        return list(self._progress.history)
+
+    @property
+    def status(self) -> str:
+        return self._progress.status
+
+    def done(self) -> bool:
+        return self._result.done()
+
+    def wait(self, timeout: float | None = None) -> Run:
+        """The finished run. Interrupting this call, or its `TimeoutError`, leaves the run going."""
+        if not wait([self._result], timeout).done:
+            raise TimeoutError(f"the run is still going after {timeout} s")
+        self._thread.join()
+        return self._result.result()
+
+    def stop(self) -> Run:
+        """End the run now. The round in progress is left out, and the run can be resumed."""
+        self._stop.set()
+        return self.wait()
+
+    def __repr__(self) -> str:
+        return f"<{self.status}: round {len(self.history)} of {self._progress.rounds} in {self.folder}>"

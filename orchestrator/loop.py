@@ -1,0 +1,239 @@
+"""The one loop: dispatch, fold replies as they resolve, step, checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from endpoint_functions.job import Job
+from endpoint_functions.wire.messages import Json
+from orchestrator.connection import Connection
+from orchestrator.evaluation import CPU, CentralTest, at_sites, merge_counts
+from orchestrator.flights import Errand, Flight
+from orchestrator.outcomes import AbsentError, Outcome
+from orchestrator.plan import Plan
+from orchestrator.replies import failure_of
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.progress import Progress, log
+from orchestrator.runs.record import Record
+from orchestrator.runs.shelf import Stored
+from orchestrator.runs.state import State
+from orchestrator.schedules.base import Tally
+from orchestrator.server import Server
+
+
+class Loop:
+    def __init__(
+        self, plan: Plan, job: Job, connection: Connection, folder: RunFolder, progress: Progress
+    ) -> None:
+        assert folder.state is not None
+        self._plan, self._schedule, self._folder = plan, plan.schedule, folder
+        self._connection, self._progress = connection, progress
+        self._roster, self._dispatcher = connection.roster, connection.dispatcher
+        self._buffers = job.partition.buffers
+        self._objective = plan.objective.prepared(job.schema, CPU)
+        self._warned: set[str] = set()
+        self.state: State = folder.state
+        self.server = Server(plan, job.partition, connection, self.state)
+        self.client_metrics: dict[int, Json] = {}
+        self._test = plan.test and CentralTest(
+            plan.test, job, self.state.frozen, plan.objective, plan.training
+        )
+        self._dispatcher.pointers = self.state.pointers
+        self._commit()
+
+    def run(self) -> bool:
+        """Train until the last round. False if `on_round` or `patience` ended it earlier."""
+        plan = self._plan
+        while self.state.round < plan.rounds:
+            if self._is_out_of_patience():
+                return False
+            record = Record(self.state.round + 1, self._roster, self._warned)
+            self.state = self._round(record)
+            self._folder.stage(self.state, line := record.to_json())
+            self._progress.history.append(line)
+            if plan.on_round:
+                self._commit()  # the callback may look at the folder, or end the process
+                if is_true(plan.on_round(line)) and self.state.round < plan.rounds:
+                    return False
+        return True
+
+    def _commit(self) -> None:
+        self._folder.commit()
+        self._dispatcher.settled = self.state.pointers
+        self._dispatcher.settled_round = self.state.round
+
+    def _round(self, record: Record) -> State:
+        state, schedule = self.state, self._schedule
+        self.server.open_round(state, record)
+        self._dispatcher.pointers = pointers = dict(state.pointers)
+        tally = self._tally(record.round)
+        self._dispatch(tally, state.model if state.previous is None else state.previous)
+        if self._plan.algorithm.lookahead and record.round < self._plan.rounds:
+            self._dispatch(self._tally(record.round + 1), state.model)
+        self._commit()  # the last round's checkpoint is written while this one trains
+
+        # Replies are folded in the order of dispatch, so that the order of arrival changes no bit.
+        queue: dict[Flight, Outcome | None] = dict.fromkeys(self._due(record.round))
+        counted = []
+        enough = schedule.enough(len(self._roster))
+        while len(tally.accepted) < enough and (due := self._due(record.round)):
+            outcome = self._connection.settle(self._dispatcher.next_over(due))
+            if self._judge(outcome, tally, record, pointers):
+                queue[outcome.flight] = outcome
+                counted.append(replace(outcome, updates={}))
+            else:
+                del queue[outcome.flight]
+            while queue and (ready := queue[first := next(iter(queue))]):
+                self._fold(ready, record.round)
+                del queue[first]
+            if len(tally.accepted) < enough:
+                queue.update(dict.fromkeys(self._dispatch(tally, state.model)))
+        for waiting in filter(None, queue.values()):
+            self._fold(waiting, record.round)
+        self._close(tally, record, pointers)
+
+        memory = schedule.learn(tally, record.results)
+        state = replace(self.server.step(state), pointers=pointers, schedule=memory)
+        counted.sort(key=lambda each: each.flight.task.id)
+        record.values |= merge_counts(self._objective, counted, "local").metrics
+        if self._plan.evaluates(record.round):
+            self._evaluate(state, record, tally)
+        return self._with_best(state, record)
+
+    def _due(self, round: int) -> list[Flight]:
+        return [flight for flight in self._dispatcher.flights if flight.task.round <= round]
+
+    def _tally(self, round: int) -> Tally:
+        tally = Tally(round, self._roster, self._plan.seed, self.state.schedule)
+        for flight in self._dispatcher.flights:
+            tally.busy.update(flight.clients)
+            if flight.task.round == round:
+                tally.sent.update(flight.clients)
+        return tally
+
+    def _dispatch(self, tally: Tally, model: Stored) -> list[Flight]:
+        if not (clients := self._schedule.pick(tally)):
+            return []
+        order = self.server.order(tally.round, model)
+        work = [(each, Errand(tally.sent[each], self.server.groups_for(each))) for each in clients]
+        tally.sent.update(clients)
+        tally.busy.update(clients)
+        return self._dispatcher.send(order, work, apart=self._schedule.apart)
+
+    def _judge(
+        self, outcome: Outcome, tally: Tally, record: Record, pointers: dict[int, str]
+    ) -> bool:
+        """Whether a reply counts. Only then does its clients' state advance."""
+        flight, member = outcome.flight, outcome.flight.member
+        record.add_costs(outcome)
+        tally.busy.difference_update(flight.clients)
+        tally.failures.update(outcome.failures)
+        status = self._progress.sites[member.name]
+        status.state = "done" if outcome.updates and outcome.accepted else "failed"
+        status.note = str(next(iter(outcome.failures.values()), ""))
+        if outcome.reply is None or not outcome.accepted:
+            return False
+        staleness = tally.round - flight.task.round
+        if self._schedule.is_too_stale(staleness):
+            record.event("stale", member, f"{member.label}: dropped, {staleness} rounds old")
+            return False
+        status.device = outcome.reply.device
+        pointers.update(dict.fromkeys(outcome.reply.stateful, flight.task.id))
+        tally.accepted += outcome.accepted
+        record.add_results(outcome, staleness)
+        return True
+
+    def _fold(self, outcome: Outcome, round: int) -> None:
+        task = outcome.flight.task
+        base = Stored(outcome.flight.blobs[task.groups["model"]])
+        for update in outcome.updates.values():
+            staleness, model = round - task.round, self.state.model
+            self.server.add(
+                task, self._schedule.discount(update, staleness, base, model, self._buffers)
+            )
+
+    def _close(self, tally: Tally, record: Record, pointers: Mapping[int, str]) -> None:
+        """Give up what can no longer count, and stop if too few answered."""
+        for flight in list(self._dispatcher.flights):
+            ahead = flight.task.round > tally.round
+            owners = (*flight.task.assignments, *filter(None, [flight.task.residual]))
+            orphaned = ahead and any(each.state != pointers.get(each.client) for each in owners)
+            if orphaned or not (ahead or self._schedule.asynchronous):
+                self._dispatcher.drop(flight)
+                record.add_costs(Outcome(flight))
+                why = "it built on a reply that did not count" if ahead else "enough had answered"
+                record.event("dropped", flight.member, f"{flight.member.label}: dropped, as {why}")
+        needed = self._schedule.needed(len(self._roster))
+        if len(tally.accepted) < needed:
+            raise failure_of(
+                f"round {tally.round} is below its quorum, with {len(tally.accepted)} of the "
+                f"{needed} updates that it needs",
+                list(tally.failures.values()),
+            )
+        if tally.failures:
+            headline = f"round {tally.round} goes on without {len(tally.failures)} of its clients"
+            log.warning("%s", failure_of(headline, list(tally.failures.values())))
+
+    def _evaluate(self, state: State, record: Record, tally: Tally) -> None:
+        if self._test:
+            record.values |= self._test.metrics(state.model)
+            return
+        absent = {
+            self._roster.member_of(c)
+            for c, e in tally.failures.items()
+            if isinstance(e, AbsentError)
+        }
+        present = [m for m in self._roster.members if m not in absent and m.has_test_data]
+        # A site whose workers are all training would make the others wait for it.
+        busy = [flight.member for flight in self._dispatcher.flights]
+        last = record.round == self._plan.rounds
+        free = [member for member in present if last or busy.count(member) < member.workers]
+        if last:
+            for flight in list(self._dispatcher.flights):
+                self._dispatcher.drop(flight)
+        evaluation = at_sites(
+            self._connection,
+            free or present,
+            self.server.evaluation_order(state),
+            self._objective,
+            lambda client: Errand(groups=self.server.groups_for(client)),
+        )
+        failures = [error for each in evaluation.outcomes for error in each.failures.values()]
+        for outcome in evaluation.outcomes:
+            record.add_costs(outcome)
+        if failures:
+            error = failure_of(f"the evaluation of round {record.round} failed", failures)
+            if not evaluation.metrics and not any(isinstance(e, AbsentError) for e in failures):
+                raise error
+            log.warning("%s", error)
+        record.values |= evaluation.metrics
+        for member, metrics in evaluation.by_site.items():
+            record.site(member).update(
+                {k: v for k, v in metrics.items() if not isinstance(v, list)}
+            )
+        self.client_metrics |= evaluation.by_client
+
+    def _with_best(self, state: State, record: Record) -> State:
+        """Track the lowest test loss, or the training loss of a run that evaluates nothing."""
+        if self._plan.patience is None:
+            return replace(state, best=None, best_round=state.round, best_loss=None)
+        tested = self._plan.evaluate_every and (
+            self._test or any(member.has_test_data for member in self._roster.members)
+        )
+        loss = record.to_json()["test_loss" if tested else "train_loss"]
+        if loss is None or (state.best_loss is not None and loss >= state.best_loss):
+            return state
+        return replace(state, best=state.model, best_round=state.round, best_loss=loss)
+
+    def _is_out_of_patience(self) -> bool:
+        """Patience counts the rounds that were measured since the best one."""
+        if self._plan.patience is None or self.state.best is None:
+            return False
+        since = self._progress.history[self.state.best_round :]
+        tested = self._progress.history[self.state.best_round - 1]["test_loss"] is not None
+        measured = [each for each in since if not tested or self._plan.evaluates(each["round"])]
+        return len(measured) >= self._plan.patience
+
+
+def is_true(value: object) -> bool:
+    """Loggers return all sorts of things, so only a boolean stops a run."""
+    return value is True or ("bool" in str(getattr(value, "dtype", "")) and bool(value))

@@ -1,0 +1,138 @@
+"""What a run was asked to do, checked before anything is sent."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from endpoint_functions.data import Data
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.job import digest
+from endpoint_functions.objectives import Objective
+from endpoint_functions.training import Training, check_count
+from endpoint_functions.wire.codecs import codecs_for
+from endpoint_functions.wire.messages import Json
+from orchestrator.algorithms.base import Algorithm
+from orchestrator.schedules.base import Schedule
+from orchestrator.shipping import fingerprint
+from orchestrator.site import Site
+
+MOST_ROUNDS = 9_999_999
+
+
+def check_type(name: str, value: object, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise FedspanError(f"{name} must be something like {example}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    sites: Sequence[Site]
+    model: Any
+    rounds: int
+    training: Training
+    algorithm: Algorithm
+    schedule: Schedule
+    objective: Objective
+    test: Data | None
+    evaluate_every: int | None
+    compression: str | None
+    seed: int
+    patience: int | None
+    on_round: Callable[[Json], object] | None
+
+    def __post_init__(self) -> None:
+        check_count("rounds", self.rounds)
+        check_count("seed", self.seed, least=0)
+        if self.rounds > MOST_ROUNDS:
+            raise FedspanError(f"rounds must be at most {MOST_ROUNDS:,}")
+        if self.evaluate_every is not None:
+            check_count("evaluate_every", self.evaluate_every, least=0)
+        if self.patience is not None:
+            check_count("patience", self.patience)
+        check_type("training", self.training, Training, "Training(lr=0.05)")
+        check_type("algorithm", self.algorithm, Algorithm, "FedAvg()")
+        check_type("schedule", self.schedule, Schedule, "Sync()")
+        if self.on_round is not None and not callable(self.on_round):
+            raise FedspanError("on_round must be a function that takes a round's record")
+        codecs_for(self.compression)
+        self._check_combination()
+
+    def _check_combination(self) -> None:
+        algorithm, name = self.algorithm, type(self.algorithm).__name__
+        clients = sum(len(site._clients) for site in self.sites)
+        for group, scope in algorithm.learner.sends.items():
+            if not re.fullmatch(r"\w{1,64}", group) or scope not in (
+                "weights",
+                "parameters",
+                "buffers",
+            ):
+                raise FedspanError(
+                    f"{name}'s learner sends {group!r}: {scope!r}. A group's name is one word, "
+                    "and it holds 'weights', 'parameters' or 'buffers'"
+                )
+        if algorithm.lookahead and (self.schedule.apart or self.schedule.adaptive):
+            raise FedspanError(
+                f"{name} sends each task a round ahead, which needs plain Sync: "
+                "no Buffered, over-selection or Oort"
+            )
+        if self.test is not None and not algorithm.has_global_model:
+            raise FedspanError(
+                f"{name} has no one model to try on test=. Leave it out, and each client is "
+                "evaluated on its own held-out data"
+            )
+        self.schedule.check(clients)
+        algorithm.check(
+            clients=clients,
+            trainings=[self.training.overridden(site.training) for site in self.sites],
+            schedule=self.schedule,
+            compression=self.compression,
+        )
+
+    def evaluates(self, round: int) -> bool:
+        every = self.evaluate_every
+        return bool(every and (round % every == 0 or round == self.rounds))
+
+    def settings(self) -> dict[str, str]:
+        """What decides the result, in words. A resumed run must have the same."""
+        settings = {
+            "model": fingerprint(self.model),
+            "algorithm": fingerprint(self.algorithm),
+            "schedule": fingerprint(self.schedule),
+            "objective": fingerprint(self.objective),
+            "compression": repr(self.compression),
+            "seed": repr(self.seed),
+            "test": _describe([self.test]) if self.test else "None",
+            "sites": repr([site.name for site in self.sites]),
+            **{f"training.{key}": fingerprint(each) for key, each in vars(self.training).items()},
+        }
+        for site in self.sites:
+            settings[f"site {site.name}: data"] = _describe(site._clients)
+            own = vars(self.training.overridden(site.training))
+            for key, each in own.items():
+                if (described := fingerprint(each)) != settings[f"training.{key}"]:
+                    settings[f"site {site.name}: training.{key}"] = described
+        # These change how fast a round is, not what it gives.
+        free = ("eval_batch_size", "evaluate_local", "compile")
+        return {key: each for key, each in settings.items() if not key.endswith(free)}
+
+
+def _describe(clients: Sequence[Data]) -> str:
+    sources = {id(each._recipe): each._recipe.source for each in clients if not each.holds_samples}
+    code = [fingerprint(source) for source in sources.values() if callable(source)]
+    more = f" and {len(clients) - 1} more" * (len(clients) > 1)
+    return f"{clients[0]!r}{more} #{digest(clients, code)[:8]}"
+
+
+def refuse_changes(saved: Mapping[str, str], now: Mapping[str, str]) -> None:
+    changes = [
+        f"{key} was {saved.get(key, 'not set')} and is now {now.get(key, 'not set')}"
+        for key in {**saved, **now}
+        # A setting that a later fedspan adds is not in older runs, and is no change.
+        if saved.get(key) != now.get(key) and (key in saved or key.startswith("site "))
+    ]
+    if changes:
+        raise FedspanError(
+            f"this run cannot be resumed with other settings: {'; '.join(changes)}. "
+            "Put them back, or start a new run from this one's model"
+        )

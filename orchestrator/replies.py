@@ -1,0 +1,142 @@
+"""The JSON that a site may send. Nothing from a site is used before it has passed through here."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, ValidationError
+
+from endpoint_functions.errors import BadReplyError, FedspanError
+
+MOST_SAMPLES = 10**12
+MOST_CAUSES_SHOWN = 5
+
+
+def _harmless(text: str) -> str:
+    """Control characters from a site could drive the user's terminal."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text[:20_000])
+
+
+Text = Annotated[str, AfterValidator(_harmless)]
+Count = Annotated[int, Field(ge=0, strict=True)]
+Samples = Annotated[int, Field(ge=0, le=MOST_SAMPLES, strict=True)]
+Seconds = Annotated[FiniteFloat, Field(ge=0)]
+
+
+class Strict(BaseModel, frozen=True):
+    pass
+
+
+Shape = TypeVar("Shape", bound=Strict)
+
+
+def parse(shape: type[Shape], value: object) -> Shape:
+    try:
+        return shape.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))[:200] or "the answer"
+        raise BadReplyError(
+            _harmless(f"its reply is malformed at {where}: {first['msg']}")
+        ) from None
+
+
+class SiteError(FedspanError):
+    """An error at a site. Its traceback is attached as a note."""
+
+    def __init__(self, message: str, remote_traceback: str = "") -> None:
+        super().__init__(message)
+        self.remote_traceback = remote_traceback
+        if remote_traceback:
+            self.add_note(f"\nAt the site:\n{remote_traceback}")
+
+
+def blamed(who: str, error: BaseException) -> SiteError:
+    """The error with its site in front, unless it is there already."""
+    message = str(error) if str(error).startswith(who) else f"{who}: {error}"
+    return SiteError(message, getattr(error, "remote_traceback", ""))
+
+
+def failure_of(headline: str, errors: Sequence[SiteError]) -> SiteError:
+    causes = list(dict.fromkeys(map(str, errors)))
+    lines = [f"{headline}:", *(f"- {cause}" for cause in causes[:MOST_CAUSES_SHOWN])]
+    if len(causes) > MOST_CAUSES_SHOWN:
+        lines.append(f"- and {len(causes) - MOST_CAUSES_SHOWN} more")
+    trace = next((each.remote_traceback for each in errors if each.remote_traceback), "")
+    return SiteError("\n".join(lines), trace)
+
+
+class RemoteError(Strict, frozen=True):
+    type: Text
+    message: Text
+    traceback: Text = ""
+    ours: bool = False
+
+    def as_exception(self) -> SiteError:
+        if self.ours:
+            return SiteError(self.message, self.traceback)
+        return SiteError(
+            f"{self.type}: {self.message.rstrip('.')}. Mend the code or data that its traceback "
+            "points to; Federation.check (or `fedspan check`) tries one step at every site",
+            self.traceback,
+        )
+
+
+class Hello(Strict, frozen=True):
+    python: Text
+    torch: Text
+    host: Text
+    workspace: Text
+    free_bytes: Count
+    held: list[str]
+    device: Text
+    name: Text
+    gpus: Annotated[int, Field(ge=0, le=1024)]
+    problem: Text | None
+
+
+class Survey(Strict, frozen=True):
+    train: list[Samples]
+    test: list[Samples]
+    summary: dict[str, Any]
+    labels: list[dict[Text, Samples]]
+
+
+class Offer(Strict, frozen=True):
+    sizes: dict[str, Count]
+
+
+class UpdateHeader(Strict, frozen=True):
+    slot: Count
+    clients: list[Count]
+    samples: Samples
+    scalars: dict[Text, FiniteFloat]
+
+
+class ClientResult(Strict, frozen=True):
+    client: Count
+    samples: Samples = 0
+    loss: FiniteFloat | None = None
+    steps: Count = 0
+    seconds: Seconds = 0
+    metrics: dict[Text, float] = Field(default_factory=dict)
+
+
+class ClientFailure(Strict, frozen=True):
+    client: Count
+    error: RemoteError
+
+
+class Reply(Strict, frozen=True):
+    task: str
+    device: Text
+    threads: Count
+    loading: Seconds
+    training: Seconds
+    updates: list[UpdateHeader]
+    clients: list[ClientResult]
+    stateful: list[int]
+    failures: list[ClientFailure]
+    notices: Annotated[list[Text], Field(max_length=20)]
+    counts: dict[Text, Any]
+    value: dict[str, Any]

@@ -1,0 +1,121 @@
+"""The result of a training."""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.weights import live_tensors
+from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.tensors import TensorFile, Tensors
+from orchestrator.building import SCHEMA_ATTRIBUTE, own_copy, rebuild
+from orchestrator.runs.files import CHECKPOINT, CLIENTS, MODEL, read_history, read_info, read_json
+from orchestrator.runs.folder import full_weights, load_state
+from orchestrator.runs.shelf import Shelf
+
+
+class Run:
+    """A run folder, opened. `history` has one plain dict for each round."""
+
+    def __init__(self, folder: Path, model: Any) -> None:
+        self.folder, self._template = folder, model
+        self._info = read_info(folder)
+        self.history: list[Json] = read_history(folder)
+        self.clients: list[Json] = (
+            read_json(folder / CLIENTS) if (folder / CLIENTS).exists() else []
+        )
+        """A row for each client: its site, samples, label counts and latest metrics."""
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], model: Any = None) -> "Run":
+        """Open a run folder. Nothing is unpickled, so a model of your own must be passed in."""
+        run = cls(Path(folder).expanduser().absolute(), model)
+        if model is not None:
+            _ = run.model  # a model that does not fit is an error now, not at first use
+        return run
+
+    @property
+    def status(self) -> str:
+        """starting, running, finished, stopped, interrupted or failed."""
+        return str(self._info["status"])
+
+    @property
+    def schema(self) -> Json:
+        """What the sites agreed on: class names, input shape and preprocessing."""
+        return dict(self._info.get("schema", {}))
+
+    @property
+    def site_history(self) -> list[Json]:
+        """A flat row for each round and site."""
+        return [{"round": r["round"], **site} for r in self.history for site in r["sites"]]
+
+    @property
+    def events(self) -> list[Json]:
+        """Every retry, absence, failure and notice."""
+        return [{"round": r["round"], **event} for r in self.history for event in r["events"]]
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The trained model, on the CPU. With `patience`, that of the best round."""
+        if self.status not in ("starting", "running") and (self.folder / MODEL).exists():
+            weights: Tensors = TensorFile(self.folder / MODEL)
+        elif (self.folder / CHECKPOINT).exists():  # it is still running, or was killed
+            weights = full_weights(load_state(self.folder, Shelf(self.folder / "checkpoint")))
+        else:
+            raise FedspanError(f"the run in {self.folder} ended before it had a model")
+        model = _filled(rebuild(self._template, self._info), weights, self._info["aliases"])
+        setattr(model, SCHEMA_ATTRIBUTE, self.schema)
+        self._template = None
+        return model
+
+    @property
+    def models(self) -> Mapping[str, nn.Module]:
+        """Each client's own model by name, for personalised algorithms. Built when asked for."""
+        return _Models(self)
+
+    def __repr__(self) -> str:
+        return f"<Run {str(self.folder)!r}: {self.status}, {len(self.history)} rounds>"
+
+
+class _Models(Mapping[str, nn.Module]):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        paths = sorted((run.folder / "models").glob("*.safetensors"), key=lambda p: int(p.stem))
+        self._paths = {run.clients[int(path.stem)]["client"]: path for path in paths}
+
+    def __getitem__(self, client: str) -> nn.Module:
+        own, model = TensorFile(self._paths[client]), own_copy(self._run.model)
+        tensors = live_tensors(model)
+        with torch.no_grad():
+            for name in own:
+                tensors[name].copy_(own[name])
+        return model
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
+@torch.no_grad()
+def _filled(model: nn.Module, weights: Tensors, aliases: Mapping[str, str]) -> nn.Module:
+    tensors = live_tensors(model)
+    for name in (*tensors, *weights):
+        saved = aliases.get(name, name)
+        if (
+            name not in tensors
+            or saved not in weights
+            or tensors[name].shape != weights[saved].shape
+        ):
+            raise FedspanError(
+                f"this model differs from the run's in {name}. Pass the one that was trained"
+            )
+    for name, tensor in tensors.items():
+        tensor.copy_(weights[aliases.get(name, name)])
+    return model.eval()

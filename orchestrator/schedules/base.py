@@ -1,0 +1,87 @@
+"""What the loop asks of a schedule."""
+
+import random
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+from endpoint_functions.job import derive_seed
+from endpoint_functions.wire.mean import Update
+from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.tensors import Tensors
+from orchestrator.replies import ClientResult, SiteError
+from orchestrator.roster import Roster
+
+TWELVE_HOURS = 12 * 3600.0
+
+
+@dataclass
+class Tally:
+    """How one round stands."""
+
+    round: int
+    roster: Roster
+    seed: int
+    memory: Json
+    """What the schedule remembers between rounds. It is saved with the checkpoint."""
+    sent: Counter[int] = field(default_factory=Counter)
+    busy: set[int] = field(default_factory=set)
+    accepted: list[int] = field(default_factory=list)
+    failures: dict[int, SiteError] = field(default_factory=dict)
+
+    def generator(self, *purpose: object) -> random.Random:
+        return random.Random(derive_seed(self.seed, "schedule", self.round, *purpose))
+
+
+class Schedule(ABC):
+    deadline: float
+    """Seconds after which a task is given up."""
+
+    @property
+    @abstractmethod
+    def apart(self) -> bool:
+        """Whether each client gets a task of its own, so that a round can close between them."""
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether tasks stay in flight when a round closes, and count in a later one."""
+        return False
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether the choice of clients depends on how earlier rounds went."""
+        return True
+
+    @property
+    def tolerates_absence(self) -> bool:
+        """Whether a run may start without a site that cannot be reached."""
+        return False
+
+    @abstractmethod
+    def pick(self, tally: Tally) -> Sequence[int]:
+        """The clients to send work to now. It is asked again after every reply."""
+
+    @abstractmethod
+    def enough(self, clients: int) -> int:
+        """How many updates close a round at once, in a federation of this many clients."""
+
+    @abstractmethod
+    def needed(self, clients: int) -> int:
+        """How many updates a round must have when no more will come."""
+
+    def check(self, clients: int) -> None:  # noqa: B027
+        """Refuse settings that cannot work with this many clients."""
+
+    def is_too_stale(self, staleness: int) -> bool:
+        return staleness > 0
+
+    def discount(
+        self, update: Update, staleness: int, base: Tensors, model: Tensors, buffers: Container[str]
+    ) -> Update:
+        """What an update that started from `base` is worth, now that the model has moved on."""
+        return update
+
+    def learn(self, tally: Tally, results: Sequence[ClientResult]) -> Json:
+        """The memory to go into the next round with."""
+        return tally.memory

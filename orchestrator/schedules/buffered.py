@@ -1,0 +1,95 @@
+"""Rounds that wait for nobody in particular."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+
+from torch import Tensor
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.training import check_count, check_number
+from endpoint_functions.wire.mean import Update, is_fractional, working_dtype
+from endpoint_functions.wire.tensors import Tensors
+from orchestrator.schedules.base import TWELVE_HOURS, Schedule, Tally
+
+
+@dataclass(frozen=True)
+class Buffered(Schedule):
+    """FedBuff: every worker is kept busy, and the model steps after each `size` updates.
+
+    An update that is `t` rounds old counts s = (1 + t) ** -`staleness_power` of its change, and is
+    dropped past `max_staleness`. At size 1 this is FedAsync, which instead moves the model
+    `mixing` * s of the way to the client's.
+    """
+
+    size: int
+    _: KW_ONLY
+    staleness_power: float = 0.5
+    max_staleness: int = 20
+    mixing: float = 0.6
+    deadline: float = field(default=TWELVE_HOURS, compare=False)
+
+    def __post_init__(self) -> None:
+        check_count("size", self.size)
+        check_count("max_staleness", self.max_staleness, least=0)
+        check_number("staleness_power", self.staleness_power)
+        check_number("deadline", self.deadline, positive=True)
+        check_number("mixing", self.mixing, positive=True)
+        if self.mixing > 1:
+            raise FedspanError(f"mixing must be at most 1, not {self.mixing}")
+
+    @property
+    def apart(self) -> bool:
+        return True
+
+    @property
+    def asynchronous(self) -> bool:
+        return True
+
+    def pick(self, tally: Tally) -> Sequence[int]:
+        generator = tally.generator(tally.sent.total())
+        taken = Counter(tally.roster.member_of(client) for client in tally.busy)
+        # A client with no samples answers at once, and would fill every buffer with nothing.
+        empty = {client for client in tally.accepted if tally.roster.size(client) == 0}
+        passed_over = tally.busy | tally.failures.keys() | empty
+        chosen: list[int] = []
+        for member in tally.roster.members:
+            free = max(0, member.workers - taken[member])
+            drawn = generator.sample(
+                member.clients, min(len(member.clients), free + len(passed_over))
+            )
+            chosen += [client for client in drawn if client not in passed_over][:free]
+        return chosen
+
+    def enough(self, clients: int) -> int:
+        return self.size
+
+    def needed(self, clients: int) -> int:
+        return self.size
+
+    def is_too_stale(self, staleness: int) -> bool:
+        return staleness > self.max_staleness
+
+    def discount(
+        self, update: Update, staleness: int, base: Tensors, model: Tensors, buffers: Container[str]
+    ) -> Update:
+        worth = (1 + staleness) ** -self.staleness_power * (self.mixing if self.size == 1 else 1)
+        if self.size > 1 and not staleness:
+            return update
+
+        def discounted(group: str, name: str, tensor: Tensor) -> Tensor:
+            if not is_fractional(tensor.dtype):
+                return tensor
+            value = tensor.to(working_dtype(tensor.dtype))
+            if group != "model" and name not in buffers:  # already a change, such as a gradient
+                return (value * worth).to(tensor.dtype)
+            now = model[name].to(value.dtype)
+            # Buffers move toward the client's, as adding a change could make a variance negative.
+            start = now if self.size == 1 or name in buffers else base[name].to(value.dtype)
+            return (now + worth * (value - start)).to(tensor.dtype)
+
+        groups = {
+            group: {name: discounted(group, name, tensor) for name, tensor in tensors.items()}
+            for group, tensors in update.tensors.items()
+        }
+        return replace(update, tensors=groups)

@@ -1,0 +1,195 @@
+"""The algorithm's side of a round: what to send, and the step from one state to the next."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from endpoint_functions.errors import BadReplyError, FedspanError
+from endpoint_functions.job import derive_seed, digest
+from endpoint_functions.wire.mean import Update, check_tensors
+from endpoint_functions.wire.messages import Task, stamped
+from endpoint_functions.wire.partition import Partition
+from endpoint_functions.wire.tensors import Tensors
+from orchestrator.algorithms.base import Groups, Round
+from orchestrator.connection import Connection
+from orchestrator.flights import Errand, Order
+from orchestrator.plan import Plan
+from orchestrator.runs.progress import log
+from orchestrator.runs.record import Record
+from orchestrator.runs.shelf import Blob, Stored
+from orchestrator.runs.state import State
+from orchestrator.versions import publish_compressed, publish_exactly
+
+
+class Server:
+    def __init__(
+        self, plan: Plan, partition: Partition, connection: Connection, state: State
+    ) -> None:
+        self._plan, self._algorithm, self._partition = plan, plan.algorithm, partition
+        self._connection, self._shelf = connection, connection.shelf
+        self._patched = not all(site._is_local for site in plan.sites)
+        self._groups = state.algorithm_state()
+        self._broadcast: dict[str, Stored] = {}
+
+    def open_round(self, state: State, record: Record) -> None:
+        self._record, self._lineage = record, state.lineage
+        self._folded: list[tuple[str, tuple[int, ...]]] = []
+        self._samples = 0
+        self._serial = itertools.count()
+        self._round = Round(
+            number=record.round,
+            clients=len(self._connection.roster),
+            seed=derive_seed(self._plan.seed, "algorithm", record.round),
+            model=state.model,
+            parameters=self._partition.parameters,
+            state=self._groups,
+            keep=self._keep,
+            ask=self._ask,
+        )
+        self._aggregator = self._algorithm.aggregator(self._round)
+        self._broadcast = {
+            group: publish_exactly(
+                self._shelf,
+                self._name(),
+                tensors,
+                self._broadcast.get(group),
+                patched=self._patched,
+            )
+            for group, tensors in self._algorithm.broadcast(self._round).items()
+        }
+
+    def _name(self) -> str:
+        """Files are named by what led to them, so a site can never hold another under that name."""
+        return stamped(self._round.number, digest(self._lineage, self._folded, next(self._serial)))
+
+    def _keep(self, tensors: Tensors) -> Stored:
+        return tensors if isinstance(tensors, Stored) else self._shelf.put(self._name(), tensors)
+
+    def order(self, number: int, model: Stored) -> Order:
+        algorithm = self._algorithm
+        return Order(
+            kind="train",
+            round=number,
+            groups={
+                group: each.blob for group, each in {"model": model, **self._broadcast}.items()
+            },
+            options=_as_json(algorithm.options(replace(self._round, number=number)), "options"),
+            sends=dict(algorithm.learner.sends),
+            single=algorithm.single or self._plan.schedule.apart,
+            compression=self._plan.compression,
+            # A task that is sent ahead waits for the one before it.
+            deadline=self._plan.schedule.deadline * (1 + algorithm.lookahead),
+        )
+
+    def evaluation_order(self, state: State) -> Order:
+        groups = {"model": state.model.blob}
+        deadline = self._plan.schedule.deadline
+        return Order(kind="evaluate", round=state.round, groups=groups, deadline=deadline)
+
+    def groups_for(self, client: int) -> dict[str, Blob]:
+        return self._blobs(self._algorithm.send(self._round, client))
+
+    def _blobs(self, groups: Groups) -> dict[str, Blob]:
+        return {
+            group: self._keep(self._as_model(each) if group == "model" else each).blob
+            for group, each in groups.items()
+        }
+
+    def add(self, task: Task, update: Update) -> None:
+        self._folded.append((task.id, update.clients))
+        if update.samples:
+            self._aggregator.add(update)
+            self._samples += update.samples
+
+    def _ask(
+        self, method: str, requests: Sequence[tuple[int, Groups]], sends: Mapping[str, str]
+    ) -> list[Update | None]:
+        order = self.order(self._round.number, self._keep(self._round.model))
+        order = replace(order, kind="ask", method=method, sends=dict(sends), single=True)
+        work = [(c, Errand(turn, self._blobs(own))) for turn, (c, own) in enumerate(requests, 1)]
+        answers: list[Update | None] = [None] * len(requests)
+        # Error feedback needs one stream of updates, so these are coded losslessly.
+        flights = self._connection.dispatcher.send(replace(order, compression=None), work)
+        for outcome in self._connection.gather(flights):
+            self._record.add_costs(outcome)
+            for error in dict.fromkeys(outcome.failures.values()):
+                log.warning("round %d: %s", self._round.number, error)
+            assignments = list(outcome.flight.task.assignments)
+            for slot, update in outcome.updates.items():
+                self._folded.append((outcome.flight.task.id, update.clients))
+                answers[assignments[slot].turn - 1] = update if update.samples else None
+        return answers
+
+    def personal_models(self, state: State, record: Record) -> dict[int, Tensors]:
+        """Each client's own weights, if the algorithm gives it any."""
+        algorithm = self._algorithm
+        if algorithm.has_global_model and not (algorithm.learner.personal or self._partition.kept):
+            return {}
+        self.open_round(state, record)
+        requests = [(c, algorithm.send(self._round, c)) for c in range(self._round.clients)]
+        answers = self._ask("personalize", requests, {"model": "personal"})
+        return {each.clients[0]: each.tensors["model"] for each in answers if each}
+
+    def step(self, state: State) -> State:
+        round = self._round
+        if not self._samples:
+            raise FedspanError(
+                f"no client of round {round.number} had a training sample, so the model stays as "
+                "it was. Check the sites' data, or select more clients a round"
+            )
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(round.seed)
+            target = self._as_model(self._algorithm.step(round, self._aggregator.result()))
+        del self._aggregator
+        name, residual = self._name(), None
+        if target is state.model:
+            model = state.model
+        elif compression := self._plan.compression:
+            model, residual = publish_compressed(
+                self._shelf,
+                name,
+                target,
+                state.model,
+                compression,
+                self._partition.buffers,
+                state.residual,
+            )
+        else:
+            model = publish_exactly(self._shelf, name, target, state.model, patched=self._patched)
+        self._record.values |= _as_json(round.notes, "notes")
+        round.model = model
+        return replace(
+            state,
+            round=round.number,
+            lineage=name,
+            model=model,
+            previous=state.model if self._algorithm.lookahead else None,
+            residual=residual,
+            groups={group: self._keep(tensors) for group, tensors in self._groups.items()},
+            on_disk=tuple(g for g, tensors in self._groups.items() if isinstance(tensors, Stored)),
+        )
+
+    def _as_model(self, tensors: Tensors) -> Tensors:
+        """The algorithm's tensors in the model's own order and dtypes, and finite."""
+        layout = self._partition.shared
+        if isinstance(tensors, Stored) and list(tensors.layout.items()) == list(layout.items()):
+            return tensors
+        try:
+            cast = {n: tensors[n].to(spec.dtype) for n, spec in layout.items() if n in tensors}
+            check_tensors("model", cast, layout)
+        except (BadReplyError, TypeError) as error:
+            raise FedspanError(
+                f"{type(self._algorithm).__name__} gave no usable model in round "
+                f"{self._round.number}: {error}"
+            ) from None
+        return cast
+
+
+def _as_json(values: Mapping[str, object], what: str) -> dict[str, object]:
+    try:
+        return dict(json.loads(json.dumps(values, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise FedspanError(f"an algorithm's {what} must be plain, finite values: {error}") from None

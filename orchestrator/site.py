@@ -1,0 +1,91 @@
+"""One place that computes, as the user describes it."""
+
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+from endpoint_functions.data import Data, as_data
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.training import Training, check_count
+from orchestrator.endpoints import endpoint_id
+from orchestrator.shipping import resolve
+
+
+def resolved(value: Any) -> Any:
+    """The object behind "file.py:name". Any other value is returned as it is."""
+    return resolve(value) if isinstance(value, str) and re.search(r"\.py:[\w.]+$", value) else value
+
+
+class Site:
+    """A Globus Compute endpoint, an executor, or (with neither) workers on this machine.
+
+    `data` is one client's data, or a list with one entry for each client.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        data: Any,
+        *,
+        endpoint: str | None = None,
+        executor: Executor | None = None,
+        identity: str | None = None,
+        device: str | None = None,
+        workers: int | None = None,
+        workspace: str | os.PathLike[str] | None = None,
+        store: Any = None,
+        training: Mapping[str, Any] | Training | None = None,
+        endpoint_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+            raise FedspanError(f"a site's name must be one line of text, not {name!r}")
+        self.name, self.data = name, data
+        self.endpoint = None if endpoint is None else str(endpoint)
+        self.executor, self.identity, self.endpoint_config = executor, identity, endpoint_config
+        self.device = None if device is None else str(device)
+        self.workers, self.store, self.training = workers, store, training
+        self.workspace = None if workspace is None else os.fspath(workspace)
+        try:
+            sources = data if isinstance(data, list) else [data]
+            self._clients: list[Data] = [as_data(resolved(each)) for each in sources]
+            self._endpoint_id = None if self.endpoint is None else endpoint_id(self.endpoint)
+            self._check()
+        except FedspanError as error:
+            raise FedspanError(f"site {name!r}: {error}") from None
+
+    def _check(self) -> None:
+        if not self._clients:
+            raise FedspanError("its list of data is empty. Give one entry for each client")
+        if self.endpoint and self.executor is not None:
+            raise FedspanError("it has both an endpoint and an executor. Give only one")
+        if self.executor is not None and not hasattr(self.executor, "submit"):
+            raise FedspanError("executor must be a concurrent.futures.Executor")
+        if not self.endpoint and (self.identity or self.endpoint_config):
+            raise FedspanError("identity and endpoint_config need an endpoint. Add endpoint=...")
+        if self.endpoint and any(each.holds_samples for each in self._clients):
+            raise FedspanError(
+                "a Dataset object would carry its samples to the endpoint, and data never travels. "
+                "Give a path on the site, or a function that loads the data there"
+            )
+        if self.workers is not None:
+            check_count("workers", self.workers)
+        Training().overridden(self.training)
+
+    @property
+    def _is_local(self) -> bool:
+        return self.endpoint is None and self.executor is None
+
+    @property
+    def _place(self) -> str:
+        if self.endpoint:
+            return f"endpoint {self.endpoint}"
+        return "this machine" if self._is_local else type(self.executor).__name__
+
+    def _client_name(self, index: int) -> str:
+        return f"{self.name}/{index}" if isinstance(self.data, list) else self.name
+
+    def __repr__(self) -> str:
+        count = len(self._clients)
+        return f"<Site {self.name!r}: {count} client{'s' * (count != 1)} on {self._place}>"

@@ -1,0 +1,116 @@
+"""Blobs inside the calls themselves, in hashed pieces. It needs nothing set up."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from endpoint_functions.errors import BadReplyError
+from endpoint_functions.wire import pieces
+from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.pieces import Manifest, Wanted
+from orchestrator.replies import Strict, parse
+from orchestrator.transport.engine import together
+from orchestrator.transport.line import Line, Trip
+
+LOADS_IN_FLIGHT = 4
+PASSES = 4
+
+
+class _Manifest(Strict):
+    size: int
+    pieces: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
+
+
+class _Offer(Strict):
+    manifests: dict[str, _Manifest]
+
+
+class _Pieces(Strict):
+    pieces: list[tuple[str, int, str]]
+
+
+class _Receipt(Strict):
+    damaged: list[tuple[str, int]]
+
+
+class ChunkCarrier:
+    def __init__(self, line: Line) -> None:
+        self._line = line
+
+    async def send(self, files: Mapping[str, Path], trip: Trip) -> Json:
+        manifests = {name: pieces.manifest_of(path) for name, path in files.items()}
+
+        def read(load: list[Wanted]) -> list[list[object]]:
+            return [
+                [name, i, manifests[name]["pieces"][i], pieces.read_piece(files[name], i)]
+                for name, i in load
+            ]
+
+        async def put(load: list[Wanted]) -> list[Wanted]:
+            answer = await self._step("put", {"pieces": read(load)}, trip)
+            return [each for each in parse(_Receipt, answer).damaged if each in load]
+
+        parcel: Json = {"carrier": "chunks", "manifests": manifests}
+        wanted = pieces.every_piece(manifests)
+        if len(pieces.loads(wanted, manifests)) == 1:  # it fits in the task's own request
+            return {**parcel, "pieces": read(wanted)}
+        await _move(wanted, manifests, put, trip)
+        return parcel
+
+    async def fetch(self, offer: Json, sizes: Mapping[str, int], folder: Path, trip: Trip) -> bool:
+        offered = parse(_Offer, offer).manifests
+        manifests: dict[str, Manifest] = {}
+        for name, size in sizes.items():
+            if name not in offered or len(offered[name].pieces) != math.ceil(
+                size / pieces.PIECE_BYTES
+            ):
+                raise BadReplyError("the pieces that it offers do not add up to its reply")
+            manifests[name] = {"size": size, "pieces": offered[name].pieces}
+        inbox = pieces.Inbox(folder)
+
+        def take(answer: Json, load: list[Wanted]) -> list[Wanted]:
+            lacking = dict.fromkeys(load)
+            for name, i, text in parse(_Pieces, answer).pieces:
+                fits = (name, i) in lacking and len(text) <= 2 * pieces.PIECE_BYTES
+                if fits and inbox.accept(name, i, manifests[name]["pieces"][i], text):
+                    del lacking[name, i]
+            return list(lacking)
+
+        async def get(load: list[Wanted]) -> list[Wanted]:
+            return take(await self._step("get", {"wanted": load}, trip), load)
+
+        await _move(take(offer, pieces.every_piece(manifests)), manifests, get, trip)
+        for name, manifest in manifests.items():
+            inbox.assemble(name, manifest, folder / name)
+        return all((folder / name).exists() for name in manifests)
+
+    async def _step(self, step: str, parcel: Json, trip: Trip) -> Json:
+        request = {"op": "carry", "step": step, "parcel": {"carrier": "chunks", **parcel}}
+        return await self._line.call(request, trip)
+
+    async def close(self) -> None:
+        pass
+
+
+async def _move(
+    wanted: list[Wanted],
+    manifests: Mapping[str, Manifest],
+    move_load: Callable[[list[Wanted]], Awaitable[list[Wanted]]],
+    trip: Trip,
+) -> None:
+    """Move pieces, a few loads at a time, and again those that did not arrive whole."""
+    room = asyncio.Semaphore(LOADS_IN_FLIGHT)
+
+    async def in_turn(load: list[Wanted]) -> list[Wanted]:
+        async with room:
+            return await move_load(load)
+
+    for _ in range(PASSES):
+        failed = await together([in_turn(load) for load in pieces.loads(wanted, manifests)])
+        if not (wanted := [each for load in failed for each in load]):
+            return
+        trip.retries.append(f"{len(wanted)} damaged or missing chunks were sent again")

@@ -1,0 +1,31 @@
+"""Local workers share the orchestrator's disk, so a blob travels by getting a second name."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.tensors import link
+from endpoint_functions.workspace import Workspace
+from orchestrator.transport.line import Trip
+
+
+class DiskCarrier:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    async def send(self, files: Mapping[str, Path], trip: Trip) -> Json:
+        if files:
+            self._workspace.open()
+        for name, path in files.items():
+            link(path, self._workspace.blobs / name)
+        return {"carrier": "disk"}
+
+    async def fetch(self, offer: Json, sizes: Mapping[str, int], folder: Path, trip: Trip) -> bool:
+        if not all((self._workspace.blobs / name).exists() for name in sizes):
+            return False
+        for name in sizes:
+            link(self._workspace.blobs / name, folder / name)
+        return True
+
+    async def close(self) -> None:
+        pass

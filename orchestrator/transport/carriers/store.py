@@ -1,0 +1,98 @@
+"""Blobs in a store that both sides reach. The calls carry only their tickets."""
+
+import asyncio
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from endpoint_functions.stores import DamagedBlobError, open_store
+from endpoint_functions.wire.messages import Json
+from orchestrator.replies import Strict, parse
+from orchestrator.transport.line import Line, Trip
+
+T = TypeVar("T")
+TRIES = 3
+
+
+class _Offer(Strict, frozen=True):
+    tickets: dict[str, Any]
+
+
+@dataclass
+class _Consignment:
+    """What was stored for one task. Its trip is gone once nobody waits for that task."""
+
+    trip: weakref.ref[Trip]
+    stored: list[str] = field(default_factory=list)
+    sends: int = 0
+    fetches: int = 0
+
+
+class StoreCarrier:
+    def __init__(self, line: Line, description: Json, prefix: str, ledger: Path) -> None:
+        """`prefix` is this run's and this site's alone. `ledger` should outlast a kill."""
+        self._line = line
+        self._store = open_store(description, prefix, ledger)
+        self._address = {"carrier": "store", "store": description, "prefix": prefix}
+        self._consignments: list[_Consignment] = []
+        # One thread keeps the steps in order, so a cancelled upload cannot outlast `close`.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="fedspan-store")
+
+    async def send(self, files: Mapping[str, Path], trip: Trip) -> Json:
+        return await self._in_turn(self._send, files, trip)
+
+    async def fetch(self, offer: Json, sizes: Mapping[str, int], folder: Path, trip: Trip) -> bool:
+        return await self._in_turn(self._fetch, parse(_Offer, offer).tickets, sizes, folder, trip)
+
+    async def close(self) -> None:
+        await self._in_turn(self._store.clear)
+        if not self._store.can_list:
+            request = {"op": "carry", "step": "clear", "parcel": self._address}
+            await self._line.call(request, Trip(give_up=0))
+
+    async def _in_turn(self, step: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.wrap_future(self._thread.submit(step, *arguments))
+
+    def _send(self, files: Mapping[str, Path], trip: Trip) -> Json:
+        for abandoned in [each for each in self._consignments if each.trip() is None]:
+            self._remove(abandoned)
+            self._consignments.remove(abandoned)
+        consignment = self._consignment(trip)
+        consignment.sends += bool(files)
+        blobs = {}
+        for name, path in files.items():
+            # Two tasks may bring the same blob, and the first to end removes its copy.
+            consignment.stored.append(stored_as := f"{name}.{uuid.uuid4().hex[:8]}")
+            blobs[name] = [stored_as, self._store.put(stored_as, path)]
+        return {**self._address, "blobs": blobs, "last_try": consignment.sends >= TRIES}
+
+    def _fetch(self, tickets: Json, sizes: Mapping[str, int], folder: Path, trip: Trip) -> bool:
+        consignment = self._consignment(trip)
+        consignment.fetches += 1
+        self._remove(consignment)
+        try:
+            for name, size in sizes.items():
+                self._store.get(name, tickets.get(name), folder / name, limit=size)
+        except DamagedBlobError:
+            if consignment.fetches >= TRIES:
+                raise
+            return False
+        finally:
+            for name in sizes:
+                self._store.remove(name)
+        return True
+
+    def _consignment(self, trip: Trip) -> _Consignment:
+        for each in self._consignments:
+            if each.trip() is trip:
+                return each
+        self._consignments.append(_Consignment(weakref.ref(trip)))
+        return self._consignments[-1]
+
+    def _remove(self, consignment: _Consignment) -> None:
+        while consignment.stored:
+            self._store.remove(consignment.stored.pop())
