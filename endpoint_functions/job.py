@@ -9,6 +9,7 @@ from torch import nn
 from endpoint_functions.data import Data
 from endpoint_functions.learners import Learner
 from endpoint_functions.objectives import Objective
+from endpoint_functions.pretrained import Base
 from endpoint_functions.training import Training
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.partition import Partition
@@ -35,6 +36,8 @@ class Job:
     learner: Learner
     schema: Json
     seed: int
+    base: Base | None = None
+    """Frozen weights that do not travel."""
 
 
 def digest(*parts: object) -> str:

@@ -76,8 +76,11 @@ class Worker:
     @cached_property
     def replica(self) -> Replica:
         def build() -> Replica:
-            frozen = self.workspace.tensors(self.task.setup["frozen"])
-            return Replica(self._unpack("job"), frozen, self.device)
+            job = self._unpack("job")
+            frozen: Tensors = self.workspace.tensors(self.task.setup["frozen"])
+            if job.base:
+                frozen = {**frozen, **job.base.load(job.schema, self.site.objective)}
+            return Replica(job, frozen, self.device)
 
         return _memory.replicas.get((self._key("job"), self.device), build)
 

@@ -5,12 +5,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from endpoint_functions.device import move_model
 from endpoint_functions.errors import FedspanError
+from endpoint_functions.job import Job
 from endpoint_functions.models import Model, build_model
 from endpoint_functions.objectives import Objective, as_objective
-from endpoint_functions.weights import unwrap
+from endpoint_functions.pretrained import Base, hash_of
+from endpoint_functions.weights import live_tensors, unwrap
 from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.tensors import Tensors
 from orchestrator.site import resolved
 
 SCHEMA_ATTRIBUTE = "_fedspan_schema"
@@ -34,20 +39,50 @@ def as_model(value: Any) -> Any:
 
 def build(model: Any, schema: Json, objective: Objective, seed: int) -> nn.Module:
     """A user's own module is returned as it is, and must only be read."""
-    if isinstance(model, nn.Module):
-        return model
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        if isinstance(model, nn.Module):
+            return _with_shapes(model, schema)
         built = build_model(model, schema, objective) if isinstance(model, Model) else model()
-    if not isinstance(built, nn.Module):
+        if not isinstance(built, nn.Module):
+            raise FedspanError(
+                f"the model's function returned a {type(built).__name__}. "
+                "It must return an nn.Module"
+            )
+        return _with_shapes(unwrap(built), schema)
+
+
+def _with_shapes(model: nn.Module, schema: Json) -> nn.Module:
+    """Lazy layers learn their sizes from a batch of zeros in the shape that the sites report."""
+    if "shape" not in schema or not any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+        return model
+    shaped = own_copy(model).eval()
+    try:
+        with torch.no_grad():
+            shaped(torch.zeros(2, *schema["shape"]))
+    except Exception as error:
         raise FedspanError(
-            f"the model's function returned a {type(built).__name__}. It must return an nn.Module"
-        )
-    return unwrap(built)
+            f"the model has lazy layers, and failed on zeros of the shape {schema['shape']} "
+            f"({error}). Call it once on a batch of its own before training"
+        ) from error
+    return shaped
+
+
+def pretrained_base(model: Any, job: Job, frozen: Tensors, objective: Objective) -> Base | None:
+    """The frozen tensors that a site can load by name: those that no seed changes."""
+    if not (isinstance(model, Model) and model.pretrained and job.partition.frozen):
+        return None
+    again = live_tensors(build(model, job.schema, objective, job.seed ^ 1))
+    hashes = {name: hash_of(frozen[name]) for name in job.partition.frozen}
+    same = {name: each for name, each in hashes.items() if hash_of(again[name]) == each}
+    return Base(model, same) if same else None
 
 
 def own_copy(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model).cpu()
+    # Pruning and the old weight_norm keep computed tensors, which deepcopy refuses.
+    loose = (t for module in model.modules() for t in vars(module).values() if torch.is_tensor(t))
+    computed = {id(tensor): tensor.detach().clone() for tensor in loose if not tensor.is_leaf}
+    return move_model(copy.deepcopy(model, computed), torch.device("cpu"))
 
 
 def rebuild(model: Any, info: Json) -> nn.Module:
@@ -59,9 +94,9 @@ def rebuild(model: Any, info: Json) -> nn.Module:
         )
     model = as_model(Model.from_json(info["model"]) if model is None else model)
     if isinstance(model, nn.Module):
-        return own_copy(model)
+        model = own_copy(model)
     if isinstance(model, Model):  # the weights are all in the run, so none are downloaded
         model = Model(model.name, False, **model.options)
-    return build(
-        model, info["schema"], as_objective(info["objective"] or "classification"), 0
-    ).cpu()
+    objective = as_objective(info["objective"] or "classification")
+    # The run's own seed, so that what a tensor file cannot hold is drawn as it was in training.
+    return build(model, info["schema"], objective, int(info["settings"]["seed"])).cpu()

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from endpoint_functions.objectives import Objective
 from endpoint_functions.training import Training
 from endpoint_functions.weights import live_tensors
 from endpoint_functions.wire.messages import Json, stamped
+from orchestrator.building import pretrained_base
 from orchestrator.flights import Dispatcher, Flight, Order
 from orchestrator.outcomes import Outcome, settle
 from orchestrator.replies import Hello, SiteError, Survey, blamed, parse
@@ -65,6 +67,8 @@ class Connection:
 
     def close(self) -> None:
         self._engine.close()
+        for member in self.roster.members:
+            member.transport.abandon()
         shutil.rmtree(self._inbox, ignore_errors=True)
 
     def survey(self, keep_waiting: Callable[[], bool]) -> Iterator[tuple[Member, SiteError | None]]:
@@ -114,7 +118,8 @@ class Connection:
     def _ask(self, member: Member, hello: Hello, package: Package) -> Flight:
         member.hello = hello
         if hello.gpus and hello.device.startswith("cuda") and member.site.workers is None:
-            member.transport.workers = hello.gpus if member.site._is_local else 1
+            one_a_gpu = member.site._is_local and member.training.processes == 1
+            member.transport.workers = hello.gpus if one_a_gpu else 1
         _check_python(member, package)
         return self.dispatcher.send_to(member, Order(kind="survey", deadline=10**9))
 
@@ -135,8 +140,15 @@ class Connection:
         surveys = {m.label: m.survey.summary for m in self.roster.members if m.survey}
         return data.agree(surveys, self.objective, model)
 
-    def install(self, job: Job, frozen: Stored, members: Sequence[Member] | None = None) -> None:
-        """Make the job part of every later task."""
+    def install(
+        self, job: Job, frozen: Stored, members: Sequence[Member] | None = None, source: Any = None
+    ) -> None:
+        """Make the job part of every later task. `source` is what its model was built from."""
+        remote = not all(member.site._is_local for member in self.roster.members)
+        if remote and (base := pretrained_base(source, job, frozen, self.objective)):
+            job = replace(job, base=base)
+            rest = {name: frozen[name] for name in frozen if name not in base.hashes}
+            frozen = self.shelf.put(f"frozen-{digest(list(rest))}", rest)
         package = pack(job, hollow=live_tensors(job.model).values())
         for member in self.roster.members if members is None else members:
             try:

@@ -98,7 +98,7 @@ def evaluate_once(connection: Connection, model: Any) -> Json:
     module = build(model, schema, connection.objective, seed=0)
     job = Job(module, Partition.of(module, Learner().kept), Learner(), schema, seed=0)
     weights, frozen = shelve_weights(job, connection.shelf)
-    connection.install(job, frozen)
+    connection.install(job, frozen, source=model)
     order = Order(kind="evaluate", groups={"model": weights.blob}, deadline=TWELVE_HOURS)
     evaluation = at_sites(connection, members, order, connection.objective.prepared(schema, CPU))
     if failures := [error for each in evaluation.outcomes for error in each.failures.values()]:

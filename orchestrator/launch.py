@@ -196,7 +196,7 @@ class Launch:
             for member, site in zip(members, folder.info["sites"], strict=True):
                 member.transport.workers = member.site.workers or site["workers"]
         state = folder.state or State(*shelve_weights(job, folder.shelf))
-        connection.install(job, state.frozen)
+        connection.install(job, state.frozen, source=plan.model)
         self._warn_of_space(members, state)
         folder.describe(
             status="running",
@@ -296,6 +296,7 @@ def _site_facts(member: Member) -> Json:
         "endpoint_config": site.endpoint_config and dict(site.endpoint_config),
         "workers": member.workers,
         "workspace": site.workspace,
+        "store": site._store,
         **(
             hello.model_dump(include={"python", "torch", "host", "device", "workspace"})
             if hello

@@ -8,6 +8,7 @@ from typing import Any
 
 from endpoint_functions.data import Data, as_data
 from endpoint_functions.errors import FedspanError
+from endpoint_functions.stores import describe_store
 from endpoint_functions.training import Training, check_count
 from orchestrator.endpoints import endpoint_id
 from orchestrator.shipping import resolve
@@ -51,6 +52,7 @@ class Site:
             sources = data if isinstance(data, list) else [data]
             self._clients: list[Data] = [as_data(resolved(each)) for each in sources]
             self._endpoint_id = None if self.endpoint is None else endpoint_id(self.endpoint)
+            self._store = None if store is None else describe_store(store)
             self._check()
         except FedspanError as error:
             raise FedspanError(f"site {name!r}: {error}") from None

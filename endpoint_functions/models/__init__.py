@@ -13,6 +13,7 @@ from torch import nn
 
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.models.base import Family, Model
+from endpoint_functions.models.lora import split_lora, with_lora
 from endpoint_functions.names import entry, suggestion
 from endpoint_functions.objectives import Objective
 
@@ -20,24 +21,28 @@ __all__ = ["Model", "build_model", "needs", "stage_weights"]
 
 FAMILIES = [
     "small:Small",
+    "gpt:BuiltInGPT",
     "torchvision_classifiers:TorchvisionClassifiers",
     "timm_classifiers:TimmClassifiers",
+    "hugging_face:HuggingFace",
 ]
 
 
 def build_model(model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
-    return _family(model).build(model, schema, objective)
+    family, (plain, lora) = _family(model), split_lora(model)
+    network = family.build(plain, schema, objective)
+    return network if lora is None else with_lora(network, lora, family.head(network, objective))
 
 
 def needs(model: object) -> dict[str, Any]:
     """What a model asks of the data (see `Family.needs`). A user's own asks nothing."""
     model = Model(model) if isinstance(model, str) else model
-    return _family(model).needs(model) if isinstance(model, Model) else {}
+    return _family(model).needs(split_lora(model)[0]) if isinstance(model, Model) else {}
 
 
 def stage_weights(model: Model) -> None:
     """Download a model's pretrained weights, so that building it needs no network."""
-    _family(model).stage(model)
+    _family(model).stage(split_lora(model)[0])
 
 
 def _family(model: Model) -> Family:

@@ -70,6 +70,13 @@ class Family(ABC):
     def build(self, model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
         """The model on the CPU. Its structure must not depend on `pretrained`."""
 
+    def head(self, network: nn.Module, objective: Objective) -> list[str]:
+        """The modules that get no pretrained weights, so that LoRA must train them whole."""
+        raise FedspanError(
+            "lora= is for Hugging Face, timm and torchvision classifiers and language models. "
+            "For another model, pass what peft.get_peft_model returns."
+        )
+
     def stage(self, model: Model) -> None:
         raise FedspanError(f"{model.name} has no pretrained weights. Leave out pretrained=True.")
 

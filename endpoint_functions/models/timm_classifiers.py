@@ -44,6 +44,11 @@ class TimmClassifiers(Family):
             network.reset_classifier(outputs)  # timm keeps a head that happens to fit
         return accepting(network, shape, wanted)
 
+    def head(self, network: Any, objective: Objective) -> list[str]:
+        found = network.get_classifier()
+        heads = found if isinstance(found, tuple) else (found,)  # distilled models have two
+        return [name for name, module in network.named_modules() if module in heads]
+
     def stage(self, model: Model) -> None:
         self._create(model, True, 0)
 

@@ -63,13 +63,16 @@ class TorchvisionClassifiers(Family):
         if model.pretrained:
             self.stage(model)
             published = torchvision.models.get_model(name, weights=_weights(name)).state_dict()
-            layers = [n for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+            [head] = self.head(network, objective)
             own = network.state_dict()
-            body = {key: published.get(key) for key in own if not key.startswith(f"{layers[-1]}.")}
+            body = {key: published.get(key) for key in own if not key.startswith(f"{head}.")}
             if any(value is None or value.shape != own[key].shape for key, value in body.items()):
                 raise FedspanError(f"the options of {model!r} do not fit its weights. Remove them.")
             network.load_state_dict(own | body)
         return accepting(network, shape, wanted)
+
+    def head(self, network: nn.Module, objective: Objective) -> list[str]:
+        return [n for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)][-1:]
 
     def stage(self, model: Model) -> None:
         url = _weights(model.name.lower()).url

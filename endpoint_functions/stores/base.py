@@ -4,7 +4,7 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
@@ -75,6 +75,8 @@ class Store(ABC):
     def clear(self) -> None:
         for name in self.noted():
             self.remove(name)
+        with suppress(OSError):
+            self._ledger.rmdir()
 
     @abstractmethod
     def _write(self, name: str, file: BinaryIO) -> list[Any]:

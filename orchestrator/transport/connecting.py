@@ -10,6 +10,7 @@ from orchestrator.transport import local
 from orchestrator.transport.carriers import Carrier
 from orchestrator.transport.carriers.chunks import ChunkCarrier
 from orchestrator.transport.carriers.disk import DiskCarrier
+from orchestrator.transport.carriers.store import StoreCarrier
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.engine import Engine
 from orchestrator.transport.executor import ExecutorChannel
@@ -57,7 +58,11 @@ def open_transport(
         carrier = DiskCarrier(Workspace(root, run))
     else:
         line = Line(channel, constants, probing=True)
-        carrier = ChunkCarrier(line)
+        carrier = ChunkCarrier(line, site.name)
+    if site._store:
+        carrier = StoreCarrier(
+            line, site._store, f"fedspan-{run}", inbox.with_name(f"stored-{run}")
+        )
     transport = Transport(engine, line, carrier, inbox, local=site._is_local)
     transport.workers = site.workers or (local_workers(sites) if site._is_local else 1)
     return transport

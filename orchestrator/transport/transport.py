@@ -57,6 +57,9 @@ class Transport:
 
         return self._engine.start(clear())
 
+    def abandon(self) -> None:
+        self._carrier.abandon()
+
     def submit(
         self, task: Task, blobs: Mapping[str, Blob], limit: int, trip: Trip
     ) -> Future[Delivery]:

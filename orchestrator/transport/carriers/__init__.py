@@ -23,3 +23,6 @@ class Carrier(Protocol):
 
     async def close(self) -> None:
         """Remove whatever is still in transit."""
+
+    def abandon(self) -> None:
+        """Take back what was sent for tasks that nobody awaits, promptly and without the site."""

@@ -13,11 +13,14 @@ from endpoint_functions.wire import pieces
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.pieces import Manifest, Wanted
 from orchestrator.replies import Strict, parse
+from orchestrator.runs.progress import log
 from orchestrator.transport.engine import together
 from orchestrator.transport.line import Line, Trip
 
 LOADS_IN_FLIGHT = 4
 PASSES = 4
+LARGE_BYTES = 200_000_000
+"""In one direction of one task. That is 29 calls, of the 20 in 10 s that the service takes."""
 
 
 class _Manifest(Strict):
@@ -38,11 +41,13 @@ class _Receipt(Strict):
 
 
 class ChunkCarrier:
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, line: Line, site: str) -> None:
+        self._line, self._site = line, site
+        self._warned = False
 
     async def send(self, files: Mapping[str, Path], trip: Trip) -> Json:
         manifests = {name: pieces.manifest_of(path) for name, path in files.items()}
+        self._warn_if_large(sum(each["size"] for each in manifests.values()))
 
         def read(load: list[Wanted]) -> list[list[object]]:
             return [
@@ -63,6 +68,7 @@ class ChunkCarrier:
 
     async def fetch(self, offer: Json, sizes: Mapping[str, int], folder: Path, trip: Trip) -> bool:
         offered = parse(_Offer, offer).manifests
+        self._warn_if_large(sum(sizes.values()))
         manifests: dict[str, Manifest] = {}
         for name, size in sizes.items():
             if name not in offered or len(offered[name].pieces) != math.ceil(
@@ -88,11 +94,24 @@ class ChunkCarrier:
             inbox.assemble(name, manifest, folder / name)
         return all((folder / name).exists() for name in manifests)
 
+    def _warn_if_large(self, size: int) -> None:
+        if size > LARGE_BYTES and not self._warned:
+            self._warned = True
+            log.warning(
+                "site %r: %.0f MB must travel in calls of 7 MB, which is slow. Give the site a "
+                "shared folder or a bucket, as in Site(..., store='s3://bucket/folder')",
+                self._site,
+                size / 1e6,
+            )
+
     async def _step(self, step: str, parcel: Json, trip: Trip) -> Json:
         request = {"op": "carry", "step": step, "parcel": {"carrier": "chunks", **parcel}}
         return await self._line.call(request, trip)
 
     async def close(self) -> None:
+        pass
+
+    def abandon(self) -> None:
         pass
 
 

@@ -29,3 +29,6 @@ class DiskCarrier:
 
     async def close(self) -> None:
         pass
+
+    def abandon(self) -> None:
+        pass

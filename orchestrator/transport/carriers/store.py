@@ -4,7 +4,7 @@ import asyncio
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from orchestrator.transport.line import Line, Trip
 
 T = TypeVar("T")
 TRIES = 3
+ABANDON_SECONDS = 1.0
 
 
 class _Offer(Strict, frozen=True):
@@ -53,6 +54,13 @@ class StoreCarrier:
         if not self._store.can_list:
             request = {"op": "carry", "step": "clear", "parcel": self._address}
             await self._line.call(request, Trip(give_up=0))
+
+    def abandon(self) -> None:
+        def remove_all() -> None:
+            for consignment in self._consignments:
+                self._remove(consignment)
+
+        wait([self._thread.submit(remove_all)], ABANDON_SECONDS)  # if slow, it goes on unawaited
 
     async def _in_turn(self, step: Callable[..., T], *arguments: object) -> T:
         return await asyncio.wrap_future(self._thread.submit(step, *arguments))

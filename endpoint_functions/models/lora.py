@@ -1,0 +1,46 @@
+"""The option `lora`: a rank, or the arguments of peft's `LoraConfig`."""
+
+from typing import Any
+
+from torch import nn
+
+from endpoint_functions.errors import FedspanError, require
+from endpoint_functions.models.base import Model
+
+
+def split_lora(model: Model) -> tuple[Model, dict[str, Any] | None]:
+    """The model that its family builds, and the adapter's settings if it has one."""
+    options = dict(model.options)
+    lora = options.pop("lora", None)
+    if type(lora) is int and lora > 0:
+        lora = {"r": lora}
+    if not (lora is None or isinstance(lora, dict)):
+        raise FedspanError(
+            f"lora must be a rank such as 8, or a dict of LoraConfig's arguments, not {lora!r}."
+        )
+    return Model(model.name, model.pretrained, **options), lora
+
+
+def with_lora(network: nn.Module, settings: dict[str, Any], head: list[str]) -> nn.Module:
+    """Only the adapter and the head, which has no pretrained weights, stay trainable."""
+    peft = require("peft", "lora")
+    defaults: dict[str, Any] = {
+        "modules_to_save": head or None,
+        "fan_in_fan_out": any(type(layer).__name__ == "Conv1D" for layer in network.modules()),
+    }
+    kind = getattr(getattr(network, "config", None), "model_type", None)
+    if kind is None:
+        defaults["target_modules"] = [
+            name
+            for name, layer in network.named_modules()
+            if type(layer) in (nn.Linear, nn.Conv2d)
+            and getattr(layer, "groups", 1) == 1
+            and name not in head
+        ]
+    elif kind not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+        defaults["target_modules"] = "all-linear"
+    try:
+        adapted: nn.Module = peft.get_peft_model(network, peft.LoraConfig(**defaults | settings))
+    except (TypeError, ValueError) as error:
+        raise FedspanError(f"peft refuses lora={settings!r}: {error}") from error
+    return adapted
