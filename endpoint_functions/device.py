@@ -84,6 +84,8 @@ class _RetryOn(TorchFunctionMode):
         self._device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and "weight" in kwargs and args and not getattr(args[0], "is_cpu", True):
+            kwargs = to_device(kwargs, self._device)  # `lazy` would ignore them instead of failing
         try:
             return func(*args, **(kwargs or {}))
         except RuntimeError:

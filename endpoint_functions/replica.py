@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from endpoint_functions.device import move_model
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.job import Job
-from endpoint_functions.weights import live_tensors
+from endpoint_functions.weights import accept_float32, live_tensors
 from endpoint_functions.wire.tensors import Tensors
 
 
@@ -17,6 +17,7 @@ class Replica:
     def __init__(self, job: Job, frozen: Tensors, device: torch.device) -> None:
         self.job, self.device = job, device
         self.model = move_model(job.model, device)
+        accept_float32(self.model)
         self._tie()
         self._find_tensors()
         self.load(frozen)

@@ -1,6 +1,7 @@
 """Taking weights out of any model and putting them back, whatever wraps it."""
 
 import copy
+import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Container, Mapping
@@ -70,7 +71,30 @@ def apply_weights(model: nn.Module, weights: Mapping[str, Any], strict: bool = T
 
 def live_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The dense, unquantized tensors of an unwrapped model's state dict, not copied."""
-    return {name: value for name, value in _built_state(model).items() if is_dense(value)}
+    state = _built_state(model)
+    dense = {name: value for name, value in state.items() if is_dense(value)}
+    for name in state.keys() - dense.keys():
+        if isinstance(state[name], nn.Parameter) and state[name].requires_grad:
+            raise FedspanError(
+                f"{name} is a sparse parameter, which cannot be averaged. Make its values the "
+                "parameter and its indices a buffer, or set requires_grad=False"
+            )
+    return dense
+
+
+def accept_float32(model: nn.Module) -> None:
+    """Let layers of another precision take float32, which the readers give, instead of failing."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd | nn.RNNBase):
+            dtype = next((each.dtype for each in module.parameters()), None)
+            if dtype in (torch.float16, torch.bfloat16, torch.float64):
+                module.register_forward_pre_hook(functools.partial(_cast_input, dtype))
+
+
+def _cast_input(dtype: torch.dtype, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if args and isinstance(args[0], Tensor) and args[0].dtype == torch.float32:
+        return args[0].to(dtype), *args[1:]
+    return args
 
 
 def is_dense(value: object) -> bool:

@@ -79,9 +79,10 @@ def pretrained_base(model: Any, job: Job, frozen: Tensors, objective: Objective)
 
 
 def own_copy(model: nn.Module) -> nn.Module:
-    # Pruning and the old weight_norm keep computed tensors, which deepcopy refuses.
+    # Pruning and the old weight_norm keep computed tensors. deepcopy refuses those, and lazy ones.
     loose = (t for module in model.modules() for t in vars(module).values() if torch.is_tensor(t))
     computed = {id(tensor): tensor.detach().clone() for tensor in loose if not tensor.is_leaf}
+    computed |= {id(buffer): copy.copy(buffer) for buffer in model.buffers() if is_lazy(buffer)}
     return move_model(copy.deepcopy(model, computed), torch.device("cpu"))
 
 
