@@ -1,0 +1,55 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _option(text: str, *flags: str, panel: str | None = None, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *flags, help=text, show_default=False, rich_help_panel=panel, metavar=metavar
+    )
+
+
+def _data(text: str, *flags: str) -> Any:
+    return _option(text, *flags, panel="Data and sites")
+
+
+def _training(text: str) -> Any:
+    return _option(text, panel="Training")
+
+
+File = Annotated[
+    Path | None,
+    typer.Argument(metavar="[EXPERIMENT.toml]", help="Flags override what the file says."),
+]
+Folder = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
+
+Source = Annotated[str | None, _data("A data set's name, a path at the sites, or file.py:name.")]
+Root = Annotated[str | None, _data("The folder that holds data sets, at the sites.")]
+Clients = Annotated[int | None, _data("How many clients to divide the data between.")]
+Partition = Annotated[
+    str | None, _data("iid, dirichlet:A, classes:K, shards:K, quantity:A or column:NAME.")
+]
+Endpoints = Annotated[
+    list[str] | None, _data("A name or UUID. Repeats, and the clients are shared.", "--endpoint")
+]
+
+ModelName = Annotated[str | None, _training("A name such as lenet or resnet18, or file.py:name.")]
+ObjectiveName = Annotated[str | None, _training("A name such as regression, or file.py:name.")]
+AlgorithmName = Annotated[str | None, _training("A name such as FedProx, or file.py:name.")]
+Rounds = Annotated[int | None, _training("How many rounds the run has in all.")]
+Epochs = Annotated[int | None, _training("Passes over a client's data in each round.")]
+BatchSize = Annotated[int | None, _training("Samples in each step.")]
+Rate = Annotated[float | None, _training("The clients' learning rate.")]
+Compression = Annotated[str | None, _training("Such as int8, int4 or topk:0.01, or none.")]
+Seed = Annotated[int | None, _training("Decides the partition, first weights and shuffles.")]
+
+Assignments = Annotated[
+    list[str] | None,
+    _option("Any key of the file, as in algorithm.mu=0.1. Repeats.", "--set", metavar="KEY=VALUE"),
+]
+Out = Annotated[Path | None, _option("The run's folder. Default: a new one in runs/.")]
+Detach = Annotated[bool, _option("Go on in the background, also after logout.", "--detach")]
+Timeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for the sites.")]

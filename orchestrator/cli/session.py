@@ -1,0 +1,98 @@
+"""What the commands that train or check have in common. Importing this imports torch."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+
+from endpoint_functions.errors import FedspanError
+from orchestrator.experiment import flags, schema
+from orchestrator.experiment.building import plan_of
+from orchestrator.experiment.files import SAVED, read_experiment, read_saved, saved_form
+from orchestrator.federation import Federation
+from orchestrator.plan import Plan
+from orchestrator.runs.files import MODEL, read_info
+from orchestrator.runs.folder import RunFolder, new_folder
+
+
+@dataclass(frozen=True)
+class Session:
+    table: dict[str, Any]
+    directory: Path
+    """Where relative paths start."""
+    origin: Path | None
+    """The file to blame for a mistake."""
+
+    @classmethod
+    def of(cls, file: Path | None, **given: Any) -> "Session":
+        file = file and file.expanduser()
+        table = None if file is None else read_experiment(file)
+        # A pipe, as from <(...), has no folder of its own.
+        directory = file.parent.resolve() if file and file.is_file() else Path.cwd()
+        with _blaming(file):
+            return cls(flags.apply(flags.Flags(**given), table, directory), directory, file)
+
+    @classmethod
+    def resumed(cls, run: Path, rounds: int | None, assignments: list[str]) -> "Session":
+        table, directory = read_saved(run)
+        for total in (read_info(run).get("rounds"), rounds):
+            table |= {} if total is None else {"rounds": total}
+        for assignment in assignments:
+            flags.assign(table, assignment)
+        return cls(table, directory, None)
+
+    def folder(self, out: Path | None) -> Path:
+        """The flag counts from here, the file's key from the file."""
+        with _blaming(self.origin):
+            named = schema.parse(self.table).out
+        if out is None and named:
+            return self.directory / Path(named).expanduser()
+        return (out or new_folder()).expanduser().absolute()
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[tuple[Federation, Plan]]:
+        torch.set_num_threads(1)  # the user's files run here too, and may build a large model
+        with contextlib.chdir(self.directory):
+            with _blaming(self.origin):
+                plan = plan_of(schema.parse(self.table))
+                federation = Federation(plan.sites)
+            with federation:
+                yield federation, plan
+
+    def begin(self, out: Path) -> None:
+        """Claim a folder for a new run, and leave in it what `resume` needs."""
+        with contextlib.closing(RunFolder(out, resume=False)) as folder:
+            folder.write(SAVED, saved_form(self.table, self.directory), indent=1)
+
+
+def train(federation: Federation, plan: Plan, out: Path, *, resume: bool) -> None:
+    from orchestrator.cli.status import figures, resume_line
+
+    arguments = {name: value for name, value in vars(plan).items() if name != "sites"}
+    try:
+        run = federation.train(**arguments, out=out, resume=resume)
+    except KeyboardInterrupt as interrupt:
+        _, running, sites = str(interrupt).partition(" Tasks may still be running")
+        typer.echo(f"\nfedspan: interrupted. {resume_line(out)}{running}{sites}", err=True)
+        raise typer.Exit(130) from None
+    except FedspanError as error:
+        if read_info(out)["status"] == "failed" and (out / MODEL).exists():
+            error.__notes__ = [resume_line(out)]
+        raise
+    if run.history:
+        typer.echo(f"{run.status} after round {len(run.history)}: {figures(run.history[-1])}")
+    typer.echo(f"The model is in {out / MODEL}")
+
+
+@contextlib.contextmanager
+def _blaming(file: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except FedspanError as error:
+        if file is None:
+            raise
+        raise FedspanError(f"{file}: {error}") from error

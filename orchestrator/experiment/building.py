@@ -1,0 +1,242 @@
+"""From an experiment's plain values to the objects that `Federation.train` takes."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+from torch import nn
+
+from endpoint_functions.data import Data
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.models import Model, needs
+from endpoint_functions.names import suggestion
+from endpoint_functions.objectives import Objective, as_objective
+from endpoint_functions.stores import describe_store
+from endpoint_functions.training import Training
+from orchestrator import algorithms
+from orchestrator.building import as_model
+from orchestrator.experiment.schema import Experiment, Named, SiteTable, Source, unknown_key
+from orchestrator.plan import Plan
+from orchestrator.schedules import Buffered, Sync
+from orchestrator.shipping import resolve
+from orchestrator.site import Site, resolved
+
+SCHEDULES = {"Sync": Sync, "Buffered": Buffered}
+
+
+def plan_of(experiment: Experiment) -> Plan:
+    test = _clients(experiment.test, "test", experiment.seed)
+    if len(test) > 1:
+        raise FedspanError("test is one source of data. Leave out its clients")
+    compression = experiment.compression
+    with _under("on_round"):
+        on_round: Any = experiment.on_round and resolve(experiment.on_round)
+    return Plan(
+        sites=sites_of(experiment),
+        model=model_of(experiment.model),
+        rounds=experiment.rounds,
+        training=_training(Training(), experiment.training, "training")[0],
+        algorithm=_instance(
+            experiment.algorithm,
+            "algorithm",
+            getattr(algorithms, "ALGORITHMS", {"FedAvg": algorithms.FedAvg}),
+        ),
+        schedule=_instance(experiment.schedule, "schedule", SCHEDULES),
+        objective=_objective(experiment.objective),
+        test=test[0] if test else None,
+        evaluate_every=experiment.evaluate_every,
+        compression=None if compression == "none" else compression,
+        seed=experiment.seed,
+        patience=experiment.patience,
+        on_round=on_round,
+    )
+
+
+def sites_of(experiment: Experiment) -> list[Site]:
+    common = _training(Training(), experiment.training, "training")[0]
+    shares = _shares(experiment)
+    sites = []
+    for index, site in enumerate(experiment.sites):
+        key = f"sites.{index}"
+        clients = _clients(site.data, f"{key}.data", experiment.seed) or next(shares)
+        training = _training(common, site.training, f"{key}.training")[1]
+        sites.append(site_of(site, clients if len(clients) > 1 else clients[0], training))
+    return sites
+
+
+def site_of(site: SiteTable, data: Any, training: Mapping[str, Any] | None = None) -> Site:
+    options = site.model_dump(exclude={"name", "data", "training"}, exclude_none=True)
+    with _under(f"site {site.name!r}"):
+        if site.executor is not None:
+            executor: Any = resolve(site.executor)
+            options["executor"] = executor() if callable(executor) else executor
+        if site.store is not None:
+            options["store"] = resolved(site.store)
+            describe_store(options["store"])  # a password in its URL must not reach the run folder
+    return Site(site.name, data, training=training or None, **options)
+
+
+def _shares(experiment: Experiment) -> Iterator[list[Data]]:
+    """The clients of [data], for each site that has no data of its own."""
+    takers = [site.name for site in experiment.sites if not site.data]
+    clients = _clients(experiment.data, "data", experiment.seed)
+    if takers and not clients:
+        raise FedspanError(
+            f'site {takers[0]!r} has no data. Give it data = "...", or add [data] or --data'
+        )
+    if clients and not takers:
+        raise FedspanError("every site has its own data, so [data] would not be used. Remove it")
+    if len(experiment.data) == 1 and experiment.data[0].clients is None:
+        return iter([clients] * len(takers))
+    count, sites = len(clients), len(takers)
+    if count < sites:
+        raise FedspanError(
+            f"data.clients is {count}, too few to share between {sites} sites. Raise it"
+        )
+    return (clients[i * count // sites : (i + 1) * count // sites] for i in range(sites))
+
+
+def _clients(sources: Sequence[Source], table: str, seed: int) -> list[Data]:
+    clients: list[Data] = []
+    for index, source in enumerate(sources):
+        key = f"{table}.{index}" if len(sources) > 1 else table
+        own = [*Source.model_fields, "root", "holdout", "transform", "normalize"]
+        _refuse_strays(source.options, key, own, allowed=("test",))
+        with _under(key):
+            options = {name: resolved(value) for name, value in source.options.items()}
+            if not isinstance(options.get("root", ""), str):
+                raise FedspanError("root must be a path in quotes")
+            clients += _split(Data(resolved(source.source), **options), source, seed)
+    return clients
+
+
+def _split(data: Data, source: Source, seed: int) -> list[Data]:
+    if source.clients is None:
+        if (source.partition, source.partition_seed, source.parts) != (None, None, None):
+            raise FedspanError("a partition needs clients, the number of its parts. Add it")
+        return [data]
+    seed = seed if source.partition_seed is None else source.partition_seed
+    parts = data.split(source.clients, source.partition or "iid", seed)
+    if source.parts is None:
+        return parts
+    if not source.parts or max(source.parts) >= len(parts):
+        raise FedspanError(f"parts must list numbers from 0 to {len(parts) - 1}")
+    return [parts[index] for index in source.parts]
+
+
+def _training(
+    base: Training, table: Mapping[str, Any], key: str
+) -> tuple[Training, dict[str, Any]]:
+    """The settings with a table laid over them, and that table with its references resolved."""
+    defaults = {each.name: each.default for each in fields(Training)}
+    _check_options(table, key, defaults)
+    if not isinstance(table.get("optimizer_options", {}), dict):
+        raise FedspanError(f"{key}.optimizer_options must be a table")
+    with _under(key):
+        changes = {name: resolved(value) for name, value in table.items()}
+        return base.overridden(changes), changes
+
+
+def model_of(table: Named) -> Any:
+    with _under("model"):
+        model = resolved(table.name)
+    if isinstance(model, str):
+        _refuse_strays(table.options, "model", ["pretrained"])
+        with _under("model"):
+            model = Model(model, **table.options)
+            needs(model)  # an unknown name is refused now, not after the sites' queues
+    elif callable(model) and not isinstance(model, nn.Module):
+        _check_call(model, table, "model")
+        model = functools.partial(model, **table.options) if table.options else model
+    else:
+        _check_options(table.options, "model", {})
+    with _under("model"):
+        return as_model(model)
+
+
+def _objective(table: Named) -> Objective:
+    with _under("objective"):
+        value = resolved(table.name)
+        if isinstance(value, str) and table.options:
+            value = type(as_objective(value))
+    if isinstance(value, type):
+        value = _call(value, table, "objective")
+    elif table.options:
+        with _under("objective"):
+            value = functools.partial(value, **table.options)
+    with _under("objective"):
+        return as_objective(value)
+
+
+def _instance(table: Named, key: str, known: Mapping[str, Callable[..., Any]]) -> Any:
+    with _under(key):
+        value = resolved(table.name)
+    if isinstance(value, str):
+        name = next((each for each in known if _letters(each) == _letters(value)), None)
+        if name is None:
+            hint = suggestion(value, known) or f" The names are: {', '.join(known)}."
+            raise FedspanError(f"there is no {key} named {value!r}.{hint}")
+        value = known[name]
+    if callable(value):
+        return _call(value, table, key)
+    _check_options(table.options, key, {})
+    return value
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def _call(factory: Callable[..., Any], table: Named, key: str) -> Any:
+    _check_call(factory, table, key)
+    with _under(key):
+        return factory(**table.options)
+
+
+def _check_call(factory: Callable[..., Any], table: Named, key: str) -> None:
+    parameters = inspect.signature(factory).parameters.values()
+    defaults = {
+        each.name: each.default
+        for each in parameters
+        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        _refuse_strays(table.options, key, defaults, allowed=defaults)
+    else:
+        _check_options(table.options, key, defaults)
+    for name, default in defaults.items():
+        if default is inspect.Parameter.empty and name not in table.options:
+            raise FedspanError(
+                f"{table.name} needs {key}.{name}. Add it under [{key}], or with "
+                f"--set {key}.{name}=VALUE"
+            )
+
+
+def _check_options(options: Mapping[str, Any], key: str, defaults: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in defaults:
+            raise unknown_key(key, name, defaults)
+        if isinstance(defaults[name], bool) and not isinstance(value, bool):
+            raise FedspanError(f"{key}.{name} must be true or false, not {value!r}")
+
+
+def _refuse_strays(
+    options: Mapping[str, Any], key: str, own: Collection[str], allowed: Collection[str] = ()
+) -> None:
+    """Where any option may be valid, catch those that are surely misplaced or misspelt."""
+    for name in options.keys() - {*own, *allowed}:
+        if name in Experiment.model_fields or difflib.get_close_matches(name, own, cutoff=0.8):
+            raise unknown_key(key, name, own)
+
+
+@contextmanager
+def _under(key: str) -> Iterator[None]:
+    """Name the table whose values a constructor refuses."""
+    try:
+        yield
+    except (FedspanError, TypeError, ValueError) as error:
+        raise FedspanError(f"{key}: {error}") from error

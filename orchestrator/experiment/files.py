@@ -1,0 +1,61 @@
+"""An experiment on disk: the user's TOML file, and the copy that a run folder keeps."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from endpoint_functions.errors import FedspanError
+from orchestrator.runs.files import read_info, read_json
+
+SAVED = "experiment.json"
+SAVED_FORMAT = 1
+MOST_BYTES = 4 << 20
+
+
+def read_experiment(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise FedspanError(
+                f"{path} is over {MOST_BYTES >> 20} MB, too large for an experiment file. "
+                "Data goes after --data"
+            )
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise FedspanError(
+            f"the experiment file {path} cannot be read ({error.strerror}). Check the path"
+        ) from error
+    except UnicodeDecodeError as error:
+        raise FedspanError(f"{path} is not UTF-8 text. Save it as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise FedspanError(
+            f"{path} is not valid TOML: {error}. Each line is a [table] or one key = value, "
+            'with text in "straight quotes" and true and false in lower case'
+        ) from error
+
+
+def saved_form(table: dict[str, Any], directory: Path) -> dict[str, Any]:
+    return {"format": SAVED_FORMAT, "directory": str(directory), "experiment": table}
+
+
+def read_saved(run: Path) -> tuple[dict[str, Any], Path]:
+    """The experiment that a run began with, flags included, and the folder that it ran in."""
+    read_info(run)
+    path = run / SAVED
+    if not path.exists():
+        raise FedspanError(
+            f"{run} was started from Python, so only that code knows its model and data. "
+            f"Call train again with out={str(run)!r}, resume=True"
+        )
+    match read_json(path):
+        case {"format": int(version)} if version > SAVED_FORMAT:
+            raise FedspanError(f"{path} was written by a newer fedspan. Upgrade fedspan")
+        case {"experiment": dict(table), "directory": str(directory)}:
+            if not Path(directory).is_dir():
+                raise FedspanError(
+                    f"the run's paths are relative to {directory}, which is gone. "
+                    f'Put its new place under "directory" in {path}'
+                )
+            return table, Path(directory)
+    raise FedspanError(f"{path} is damaged. Restore it from a copy")

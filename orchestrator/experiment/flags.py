@@ -1,0 +1,161 @@
+"""Laying the command's flags over an experiment's table."""
+
+import copy
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from endpoint_functions.data import named
+from endpoint_functions.errors import FedspanError
+from orchestrator.endpoints.records import RECORDS
+from orchestrator.experiment.schema import as_sources, as_table, parse
+
+DEMO = {"data": "digits", "rounds": 20, "training": {"lr": 0.1, "batch_size": 8}}
+CLIENTS_WITHOUT_A_FILE = 10
+LOCAL_SITE = "local"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    data: str | None = None
+    root: str | None = None
+    clients: int | None = None
+    partition: str | None = None
+    endpoints: Sequence[str] | None = None
+    model: str | None = None
+    objective: str | None = None
+    algorithm: str | None = None
+    rounds: int | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    compression: str | None = None
+    seed: int | None = None
+    assignments: Sequence[str] | None = None
+
+
+def apply(flags: Flags, file: dict[str, Any] | None, directory: Path) -> dict[str, Any]:
+    """`file` is the table of an experiment file in `directory`, if there is one."""
+    table: dict[str, Any] = copy.deepcopy(({} if flags.data else DEMO) if file is None else file)
+    table.setdefault("sites", [{"name": LOCAL_SITE}])
+    parse(table)  # so that what follows can trust its shape
+    if flags.endpoints:
+        table["sites"] = _sites_at(flags.endpoints, table["sites"])
+    local = not any(site.get("endpoint") or site.get("executor") for site in table["sites"])
+    _apply_data(flags, table, directory, local=local)
+    if file is None:
+        (shared,) = table["data"]
+        # A path at each endpoint is that site's own data, and a share of it would waste the rest.
+        if local or named.knows(shared["source"]):
+            shared.setdefault("clients", max(CLIENTS_WITHOUT_A_FILE, len(table["sites"])))
+    for key in ("model", "objective", "algorithm"):
+        if (name := getattr(flags, key)) is not None:
+            name = _from_here(name, directory, is_path=False)
+            if as_table(table.get(key, ""), "name")["name"].casefold() != name.casefold():
+                table[key] = name  # the old name's options go with it
+    table |= _given(flags, "rounds", "compression", "seed")
+    training = table.setdefault("training", {})
+    training |= _given(flags, "epochs", "batch_size", "lr")
+    if flags.epochs is not None:
+        training.pop("steps", None)
+        training.pop("seconds", None)
+    for assignment in flags.assignments or ():
+        assign(table, assignment)
+    return table
+
+
+def _given(flags: Flags, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(flags, name)) is not None}
+
+
+def _sites_at(endpoints: Sequence[str], described: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """An endpoint that the file describes keeps its settings."""
+    known = {
+        site[key]: site for site in described if "endpoint" in site for key in ("name", "endpoint")
+    }
+    sites = []
+    for endpoint in endpoints:
+        site = {"name": endpoint, "endpoint": endpoint}
+        options = RECORDS.read(endpoint).options if endpoint in RECORDS.names() else None
+        if options and options.identity:
+            site["identity"] = options.identity
+        sites.append(known.get(endpoint, site))
+    return sites
+
+
+def _apply_data(flags: Flags, table: dict[str, Any], directory: Path, *, local: bool) -> None:
+    holders = [each for each in (table, *table["sites"]) if "data" in each]
+    for holder in holders:
+        holder["data"] = as_sources(holder["data"])
+    if flags.data is not None:
+        shared = table.get("data", [])
+        source = _from_here(flags.data, directory, is_path=local and not named.knows(flags.data))
+        table["data"] = [{**(shared[0] if len(shared) == 1 else {}), "source": source}]
+        for site in table["sites"]:
+            site.pop("data", None)
+        holders = [table]
+    if flags.root is not None:
+        root = str(Path(flags.root).expanduser().absolute()) if local else flags.root
+        for source_table in (each for holder in holders for each in holder["data"]):
+            source_table["root"] = root
+    if split := _given(flags, "clients", "partition"):
+        if len(table.get("data", ())) != 1:
+            raise FedspanError(
+                f"--{next(iter(split))} divides one [data] table, and this experiment has not just "
+                f"one. Add --data, or set {next(iter(split))} in each site's data"
+            )
+        scheme, _, file = split.get("partition", "").partition(":")
+        if scheme == "mapping":
+            split["partition"] = f"mapping:{_from_here(file, directory, is_path=local)}"
+        table["data"][0] |= split
+
+
+def _from_here(value: str, directory: Path, *, is_path: bool) -> str:
+    """A path in a flag starts where it was typed, not where the experiment file is."""
+    if directory == Path.cwd():
+        return value
+    if re.search(r"\.py:[\w.]+$", value) or (is_path and Path(value).exists()):
+        return str(Path(value).expanduser().absolute())
+    return value
+
+
+def assign(table: dict[str, Any], assignment: str) -> None:
+    """Carry out `--set training.momentum=0.9`. A value that is not TOML is text."""
+    path, equals, text = (each.strip() for each in assignment.partition("="))
+    if not (path and equals):
+        raise FedspanError(
+            f"--set takes KEY=VALUE, such as training.momentum=0.9, not {assignment!r}"
+        )
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    *parents, last = path.split(".")
+    place: Any = table
+    for step in parents:
+        place, key = _locate(place, step, path)
+        inner = place[key] if isinstance(place, list) else place.get(key, {})
+        short_for = "source" if isinstance(key, int) or key in ("data", "test") else "name"
+        place[key] = as_table(inner, short_for)
+        place = place[key]
+    place, key = _locate(place, last, path)
+    place[key] = value
+
+
+def _locate(place: Any, step: str, path: str) -> tuple[Any, int | str]:
+    """A list's entries go by number or by name, and the only entry of a list needs neither."""
+    if isinstance(place, dict):
+        return place, step
+    if isinstance(place, list):
+        for index, entry in enumerate(place):
+            if step in (str(index), isinstance(entry, dict) and entry.get("name")):
+                return place, index
+        if len(place) == 1 and isinstance(place[0], dict) and not step.isdigit():
+            return place[0], step
+    raise FedspanError(
+        f"--set {path}: there is no {step!r} at that place. A site goes by its name, or by its "
+        "number from 0, as in sites.0.workers"
+    )

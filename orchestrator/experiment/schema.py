@@ -1,0 +1,163 @@
+"""The keys of an experiment and their types. Values are judged by the classes that take them."""
+
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any, get_args
+
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, ValidationError
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.names import suggestion
+
+FORMAT = 1
+
+Table = dict[str, JsonValue]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Closed(BaseModel, extra="forbid", strict=True):
+    pass
+
+
+class Open(BaseModel, extra="allow", strict=True):
+    """Its other keys are options for the thing that it names."""
+
+    __pydantic_extra__: dict[str, JsonValue] = Field(init=False)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.__pydantic_extra__)
+
+
+class Named(Open):
+    name: str
+
+
+class Source(Open):
+    source: str
+    clients: Count | None = None
+    partition: str | None = None
+    partition_seed: int | None = None
+    parts: list[Annotated[int, Field(ge=0)]] | None = None
+
+
+def as_table(value: Any, key: str) -> Any:
+    """`model = "mlp"` is short for a table with that one key."""
+    return {key: value} if isinstance(value, str) else value
+
+
+def as_sources(value: Any) -> list[Any]:
+    return [as_table(each, "source") for each in (value if isinstance(value, list) else [value])]
+
+
+def _named(default: str | None = None) -> BeforeValidator:
+    def complete(value: Any) -> Any:
+        value = as_table(value, "name")
+        return {"name": default, **value} if default and isinstance(value, dict) else value
+
+    return BeforeValidator(complete)
+
+
+Sources = Annotated[list[Source], BeforeValidator(as_sources)]
+
+
+class SiteTable(Closed):
+    name: str
+    data: Sources = Field(default_factory=list)
+    endpoint: str | None = None
+    executor: str | None = None
+    identity: str | None = None
+    device: str | None = None
+    workers: Count | None = None
+    workspace: str | None = None
+    store: str | None = None
+    training: Table = Field(default_factory=dict)
+    endpoint_config: Table | None = None
+
+
+class Experiment(Closed):
+    format: Count = FORMAT
+    sites: list[SiteTable]
+    data: Sources = Field(default_factory=list)
+    test: Sources = Field(default_factory=list)
+    model: Annotated[Named, _named()] = Named(name="mlp")
+    objective: Annotated[Named, _named()] = Named(name="classification")
+    algorithm: Annotated[Named, _named()] = Named(name="FedAvg")
+    schedule: Annotated[Named, _named("Sync")] = Named(name="Sync")
+    training: Table = Field(default_factory=dict)
+    rounds: Count = 10
+    evaluate_every: int = 1
+    compression: str | None = None
+    seed: int = 0
+    patience: Count | None = None
+    on_round: str | None = None
+    out: str | None = None
+
+
+_EXPECTED = {
+    "int_type": "a whole number, without quotes",
+    "string_type": "text in quotes",
+    "dict_type": "a table",
+    "model_type": "a name in quotes or a table",
+    "list_type": "a list",
+    "invalid-json-value": "text, a number, true, false, a list or a table",
+}
+_COMMON = {
+    "training": ("epochs", "steps", "batch_size", "optimizer", "lr", "momentum", "weight_decay"),
+    "data": ("source", "root", "clients", "partition", "holdout", "label"),
+}
+
+
+def parse(table: dict[str, Any]) -> Experiment:
+    if isinstance(version := table.get("format"), int) and version > FORMAT:
+        raise FedspanError(
+            f"it has format {version}, and this fedspan reads up to {FORMAT}. Upgrade fedspan"
+        )
+    try:
+        return Experiment.model_validate(table)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing, and the misspelling says more.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    *parents, last = place = first["loc"]
+    key, value = _spell(place, table), first["input"]
+    if first["type"] == "extra_forbidden":
+        raise unknown_key(_spell(parents, table), str(last), _keys_at(parents))
+    if first["type"] == "missing":
+        raise FedspanError(f'{key} is missing. Add {last} = "..." there')
+    if place == ("sites",):
+        raise FedspanError("sites must be a list of tables. Begin each site with [[sites]]")
+    if expected := _EXPECTED.get(first["type"]):
+        raise FedspanError(f"{key} must be {expected}, not {value!r:.80}")
+    raise FedspanError(f"{key} {first['msg'].replace('Input should', 'must')}, not {value!r:.80}")
+
+
+def unknown_key(table: str, key: str, known: Collection[str]) -> FedspanError:
+    home = next((name for name, keys in _COMMON.items() if key in keys and name != table), None)
+    if table and key in Experiment.model_fields:
+        hint = f" Move {key} to the top of the file, above the first [table]."
+    elif home:
+        hint = f" It belongs under [{home}]."
+    else:
+        hint = suggestion(key, known) or f" The keys here are: {', '.join(known) or 'none'}."
+    return FedspanError(f"unknown key {table}{'.' * bool(table)}{key}.{hint}")
+
+
+def _keys_at(place: Sequence[int | str]) -> Collection[str]:
+    shape: Any = Experiment
+    for step in place:
+        if isinstance(step, str):
+            (shape,) = get_args(shape.model_fields[step].annotation)
+    return list(shape.model_fields)
+
+
+def _spell(place: Sequence[int | str], value: Any) -> str:
+    """The key as the file has it, as in sites.0.data.clients, without what parsing added."""
+    steps = []
+    for step in place:
+        if isinstance(step, int) and isinstance(value, list):
+            value = value[step]
+        elif isinstance(step, str) and isinstance(value, dict):
+            value = value.get(step)
+        else:
+            continue
+        steps.append(str(step))
+    return ".".join(steps)
