@@ -25,6 +25,7 @@ IMAGES: tuple[str, ...] = (
 )
 IMAGES += (".ppm", ".pgm", ".pbm", ".pnm", ".jp2")
 TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet", ".pq")
+TOKENS = (".bin", ".npy")
 
 # Formats that people have and fedspan does not read, with what to turn them into.
 REFUSED = {
@@ -52,6 +53,11 @@ class Rule:
 
 # The first rule that holds is used. Put those without suffixes first: they outrank data set names.
 RULES = [
+    Rule("text_tables:read", option="text"),
+    Rule("token_files:read", target="tokens", suffixes=TOKENS),
+    Rule("text_tables:read", target="tokens", suffixes=(*TABLES, ".json")),
+    Rule("text_files:read", target="tokens", suffixes=(".txt",)),
+    Rule("text_files:read", target="tokens"),
     Rule("image_folder:read", suffixes=IMAGES),
     Rule("table_reader:read", suffixes=TABLES),
     Rule("array_reader:read", suffixes=(".npy", ".npz", ".pt", ".pth")),
@@ -63,6 +69,9 @@ KINDS = {
     "images": "images:Images",
     "arrays": "arrays:Arrays",
     "table": "columns:Columns",
+    "passages": "passages:Passages",
+    "tokens": "token_files:Tokens",
+    "documents": "documents:Documents",
     "classes": "targets:Classes",
     "values": "targets:Values",
     "tags": "targets:Tags",

@@ -18,6 +18,8 @@ OBJECTIVES = {
     "classification": "classification:Classification",
     "regression": "regression:Regression",
     "multilabel": "multilabel:MultiLabel",
+    "causal_lm": "language:Causal",
+    "masked_lm": "language:Masked",
 }
 
 

@@ -1,0 +1,171 @@
+"""Text models of `transformers`: "OWNER/NAME", a folder, a config file, or "transformers/TYPE".
+
+The config and the tokenizer go into the schema, so only the orchestrator needs the model's files,
+and a finished run loads without them.
+"""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from endpoint_functions.data.tokenizers import published
+from endpoint_functions.errors import FedspanError, require
+from endpoint_functions.models.base import Family, Model
+from endpoint_functions.names import suggestion
+from endpoint_functions.objectives import Objective
+from endpoint_functions.objectives.language import Masked
+
+_TYPE = "transformers/"
+_LOADING_ERRORS = (OSError, ValueError, RuntimeError)
+
+
+class HuggingFace(Family):
+    def names(self) -> Collection[str]:
+        return ()
+
+    def claims(self, name: str) -> bool:
+        return "/" in name or name.endswith(".json") or Path(name, "config.json").is_file()
+
+    def needs(self, model: Model) -> dict[str, Any]:
+        config = _config(model)
+        schema: dict[str, Any] = {"config": json.loads(config.to_json_string(use_diff=False))}
+        schema["pretrained_tokens"] = model.pretrained  # Run.load builds without `pretrained`
+        if _has_files(model) and (tokenizer := published(_location(model))):
+            schema["tokenizer"] = tokenizer
+        needs = {"schema": schema, "tokens": True, "pretrained": model.pretrained}
+        if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
+            # These number their positions from after the padding token's number.
+            offset = config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer"))
+            needs["context"] = positions - 2 * offset
+        return needs
+
+    def build(self, model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
+        library, task = require("transformers", "text"), _task(schema, objective)
+        config = library.AutoConfig.for_model(**schema["config"])
+        _fit_tokens(config, schema, model)
+        if task == "SequenceClassification":
+            config.id2label = dict(enumerate(schema.get("classes") or ()))
+            config.num_labels = schema["outputs"]
+            config.label2id = {name: number for number, name in config.id2label.items()}
+        if task == "CausalLM" and hasattr(config, "is_decoder"):
+            config.is_decoder = True  # or BERT would see the token that it is to predict
+        config.use_cache = False
+        kind = getattr(library, f"AutoModelFor{task}")
+        if type(config) not in kind._model_mapping:
+            raise FedspanError(
+                f"transformers has no {task} model of the type {config.model_type}. "
+                "Choose another model or objective."
+            )
+        network: Any
+        if model.pretrained and task != "SequenceClassification":
+            network = _pretrained(kind, model, config=config)
+        else:
+            network = _fresh(kind, model, config)
+        if model.pretrained and task == "SequenceClassification":
+            trained = _pretrained(kind, model, config=config, ignore_mismatched_sizes=True)
+            network.base_model.load_state_dict(trained.base_model.state_dict())
+        result: nn.Module = network
+        return result
+
+    def head(self, network: nn.Module, objective: Objective) -> list[str]:
+        if objective.target == "tokens":
+            return []
+        parts = [(n, m) for n, m in network.named_children() if m is not network.base_model]
+        return [name for name, part in parts if list(part.parameters())]
+
+    def stage(self, model: Model) -> None:
+        self.needs(model)
+        _pretrained(require("transformers", "text").AutoModel, model)
+
+
+def _location(model: Model) -> str:
+    return str(Path(model.name).expanduser()) if model.name.startswith("~") else model.name
+
+
+def _has_files(model: Model) -> bool:
+    return not (model.name.startswith(_TYPE) or model.name.endswith(".json"))
+
+
+def _config(model: Model) -> Any:
+    library = require("transformers", "text")
+    if model.name.startswith(_TYPE):
+        kind = model.name.removeprefix(_TYPE)
+        if kind not in library.CONFIG_MAPPING:
+            hint = suggestion(kind, library.CONFIG_MAPPING.keys())
+            raise FedspanError(f"transformers has no model type {kind!r}.{hint}")
+        config = library.AutoConfig.for_model(kind)
+    else:
+        try:
+            config = library.AutoConfig.from_pretrained(_location(model), trust_remote_code=False)
+        except _LOADING_ERRORS as error:
+            raise _unavailable(model, "config", error) from error
+    for name in model.options:
+        if not hasattr(config, name):
+            hint = suggestion(name, config.to_dict())
+            raise FedspanError(f"the config of {model.name} has no option {name!r}.{hint}")
+    # Made anew, because a config derives some sizes from others.
+    written = {} if model.name.startswith(_TYPE) else config.to_dict()
+    try:
+        return type(config)(**written | dict(model.options))
+    except Exception as error:  # its validation errors have no other common base
+        raise FedspanError(f"the options of {model!r} do not make a model: {error}") from error
+
+
+def _task(schema: dict[str, Any], objective: Objective) -> str:
+    if objective.target == "tokens":
+        return "MaskedLM" if isinstance(objective, Masked) else "CausalLM"
+    if "outputs" not in schema or not ("context" in schema or schema.get("given")):
+        raise FedspanError(
+            "a Hugging Face model reads text. To classify it, name its column with "
+            'Data(text=...). For a language model, use objective="causal_lm" or "masked_lm".'
+        )
+    return "SequenceClassification"
+
+
+def _fit_tokens(config: Any, schema: dict[str, Any], model: Model) -> None:
+    tokenizer = schema.get("tokenizer")
+    if tokenizer is None:
+        return
+    if not schema.get("pretrained_tokens") and tokenizer["kind"] != "model":
+        config.vocab_size = max(tokenizer["vocabulary"], model.options.get("vocab_size", 0))
+        config.bos_token_id = config.eos_token_id = config.pad_token_id = None
+    if tokenizer["vocabulary"] > config.vocab_size:
+        raise FedspanError(
+            f"the text has {tokenizer['vocabulary']:,} different tokens, but {model!r} knows "
+            f"{config.vocab_size:,}. Use the model's own tokenizer and vocab_size."
+        )
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer["pad"]
+
+
+def _fresh(kind: Any, model: Model, config: Any) -> Any:
+    try:
+        return kind.from_config(config, dtype=torch.float32)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise FedspanError(f"the options of {model!r} do not make a model: {error}") from error
+
+
+def _pretrained(kind: Any, model: Model, **options: Any) -> Any:
+    if not _has_files(model):
+        raise FedspanError(
+            f"{model.name} is a config, which has no weights. Leave out pretrained=True, or name "
+            "a model such as distilbert/distilgpt2, or its folder."
+        )
+    try:
+        return kind.from_pretrained(
+            _location(model), dtype=torch.float32, trust_remote_code=False, **options
+        )
+    except _LOADING_ERRORS as error:
+        raise _unavailable(model, "weights", error) from error
+
+
+def _unavailable(model: Model, what: str, error: Exception) -> FedspanError:
+    return FedspanError(
+        f"cannot load the {what} of {model!r} ({error}). Check the name or path, and the options. "
+        f"Without a network, run `fedspan data stage --model {model.name}` where there is one, "
+        "and copy the Hugging Face cache if the disk is not shared."
+    )

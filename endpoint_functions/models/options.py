@@ -1,0 +1,14 @@
+"""The sizes of a built-in model."""
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.models.base import Model
+
+
+def whole_options(model: Model, **defaults: int) -> dict[str, int]:
+    for name, value in model.options.items():
+        if name not in defaults:
+            known = ", ".join(defaults)
+            raise FedspanError(f"{model.name} has no option {name!r}. It takes {known}.")
+        if not isinstance(value, int) or value < 1:
+            raise FedspanError(f"{name} must be a positive integer, not {value!r}.")
+    return defaults | dict(model.options)

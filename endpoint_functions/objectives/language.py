@@ -1,0 +1,132 @@
+"""Predicting tokens: the next one, or masked ones. Counts are of tokens, not of samples."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.objectives.base import Metrics, Objective
+from endpoint_functions.objectives.batches import scores
+
+_IGNORED = -100
+_PRIME = 2**31 - 1
+MASKED_SHARE = 0.15
+
+Inputs = dict[str, Tensor]
+
+
+class LanguageModelling(Objective):
+    """A batch is a tensor of tokens, a dict as Hugging Face has it, or (tokens, their targets)."""
+
+    target = "tokens"
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        logits, targets = self._scores(model, batch, training=True)
+        total = functional.cross_entropy(logits, targets, reduction="sum")
+        return total / (targets != _IGNORED).sum().clamp(min=1)
+
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        logits, targets = self._scores(model, batch, training=False)
+        return {
+            "loss": functional.cross_entropy(logits, targets, reduction="sum"),
+            "count": (targets != _IGNORED).sum(),
+            "right": (logits.argmax(1) == targets).sum(),
+        }
+
+    def metrics(self, counts: Mapping[str, Tensor]) -> Metrics:
+        count = max(float(counts["count"]), 1)
+        loss = float(counts["loss"]) / count
+        return {
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 700)),
+            "accuracy": float(counts["right"]) / count,
+        }
+
+    def pose(self, inputs: Inputs, labels: Tensor | None, training: bool) -> tuple[Inputs, Tensor]:
+        """What the model sees, and what it should give at each position."""
+        raise NotImplementedError
+
+    def _scores(self, model: nn.Module, batch: Any, training: bool) -> tuple[Tensor, Tensor]:
+        if isinstance(batch, tuple | list) and len(batch) == 2:
+            inputs, targets = {"input_ids": batch[0].long()}, batch[1]
+        else:
+            batch = batch[0] if isinstance(batch, tuple | list) else batch
+            batch = {"input_ids": batch} if isinstance(batch, Tensor) else batch
+            if "input_ids" not in batch:
+                raise FedspanError(
+                    "a language model's sample is a tensor of tokens, (tokens, targets), or a dict "
+                    "with input_ids. Tokenize the Dataset, or give the path of the text."
+                )
+            inputs = {name: each for name, each in batch.items() if isinstance(each, Tensor)}
+            labels = inputs.pop("labels", None)
+            inputs["input_ids"] = inputs["input_ids"].long()
+            inputs, targets = self.pose(inputs, labels, training)
+        check_vocabulary(model, self.schema)
+        code = type(model).forward.__code__
+        keywords = "input_ids" in code.co_varnames or code.co_argcount < 2  # as wrappers have it
+        logits, _ = scores(model, (inputs if keywords else inputs["input_ids"], targets))
+        if logits.shape[:-1] != targets.shape:
+            raise FedspanError(
+                f"the model gave the shape {tuple(logits.shape)} for tokens of the shape "
+                f"{tuple(targets.shape)}. A language model gives (batch, position, vocabulary)."
+            )
+        return logits.flatten(0, -2).float(), targets.flatten().long()
+
+
+class Causal(LanguageModelling):
+    def pose(self, inputs: Inputs, labels: Tensor | None, training: bool) -> tuple[Inputs, Tensor]:
+        targets = inputs["input_ids"] if labels is None else labels
+        if "attention_mask" in inputs:
+            targets = targets.masked_fill(inputs["attention_mask"] == 0, _IGNORED)
+        return inputs, functional.pad(targets[:, 1:], (0, 1), value=_IGNORED)
+
+
+class Masked(LanguageModelling):
+    """BERT's recipe: of the chosen tokens, 80% are masked, 10% replaced and 10% left."""
+
+    def pose(self, inputs: Inputs, labels: Tensor | None, training: bool) -> tuple[Inputs, Tensor]:
+        if labels is not None:
+            return inputs, labels
+        tokenizer, tokens = self.schema.get("tokenizer", {}), inputs["input_ids"]
+        if tokenizer.get("mask") is None:
+            raise FedspanError(
+                "a masked language model needs a tokenizer with a mask token, or samples that are "
+                'masked already and have labels. For a model like GPT, use objective="causal_lm".'
+            )
+        real = inputs.get("attention_mask", torch.ones_like(tokens)) != 0
+        for number in tokenizer["special"]:
+            real = real & (tokens != number)
+        if training:
+            draws = torch.randint(_PRIME, tokens.shape).to(tokens.device, non_blocking=True)
+        else:
+            draws = _fixed_draws(tokens * real)
+        place = draws / (_PRIME * MASKED_SHARE)
+        shown = torch.where(place < 0.8, tokenizer["mask"], draws % tokenizer["vocabulary"])
+        shown = torch.where(real & (place < 0.9), shown, tokens)
+        return inputs | {"input_ids": shown}, torch.where(real & (place < 1), tokens, _IGNORED)
+
+
+def _fixed_draws(tokens: Tensor) -> Tensor:
+    """Numbers that follow from a row alone, so that no batching or split changes its masks."""
+    position = torch.arange(1, tokens.shape[1] + 1, device=tokens.device)
+    draws = ((tokens * position % _PRIME).sum(1, keepdim=True) * 48_271 + position) % _PRIME
+    for _ in range(3):
+        draws = (draws * 1_103_515_245 + 12_345) % _PRIME
+        draws = draws * (draws + 1) % _PRIME
+    return draws
+
+
+def check_vocabulary(model: nn.Module, schema: Mapping[str, Any]) -> None:
+    """A pretrained model that is fed other tokens than its own would train, and learn nonsense."""
+    config, tokenizer = getattr(model, "config", None), schema.get("tokenizer", {})
+    built_in = tokenizer.get("kind") in ("bytes", "words")
+    name = getattr(config, "name_or_path", "")
+    if built_in and name and getattr(config, "vocab_size", 0) != tokenizer["vocabulary"]:
+        raise FedspanError(
+            f"the text is cut into {tokenizer['kind']}, but the model has tokens of its own. "
+            f"Use Data(..., tokenizer={name!r})."
+        )
