@@ -25,6 +25,7 @@ IMAGES: tuple[str, ...] = (
 )
 IMAGES += (".ppm", ".pgm", ".pbm", ".pnm", ".jp2")
 TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet", ".pq")
+AUDIO = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
 TOKENS = (".bin", ".npy")
 
 # Formats that people have and fedspan does not read, with what to turn them into.
@@ -35,6 +36,7 @@ REFUSED = {
     **dict.fromkeys((".heic", ".heif"), ("HEIF", "PNG or JPEG")),
     **dict.fromkeys((".xlsx", ".xls", ".xlsm", ".ods"), ("a spreadsheet", "CSV")),
     **dict.fromkeys((".h5", ".hdf5"), ("HDF5", ".npy")),
+    **dict.fromkeys((".m4a", ".aac", ".wma", ".amr", ".webm"), ("a sound format", "WAV or FLAC")),
     ".mat": ("a MATLAB file", ".npy"),
     **dict.fromkeys((".pkl", ".pickle"), ("a pickle", ".npz or Parquet")),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), ("an archive", "an unpacked folder")),
@@ -53,12 +55,17 @@ class Rule:
 
 # The first rule that holds is used. Put those without suffixes first: they outrank data set names.
 RULES = [
+    Rule("detection:read", target="boxes"),
+    Rule("masks:read", target="masks"),
+    Rule("speech:read", target="transcripts"),
+    Rule("environments:read", target="returns"),
     Rule("text_tables:read", option="text"),
     Rule("token_files:read", target="tokens", suffixes=TOKENS),
     Rule("text_tables:read", target="tokens", suffixes=(*TABLES, ".json")),
     Rule("text_files:read", target="tokens", suffixes=(".txt",)),
     Rule("text_files:read", target="tokens"),
     Rule("image_folder:read", suffixes=IMAGES),
+    Rule("keywords:read", suffixes=AUDIO),
     Rule("table_reader:read", suffixes=TABLES),
     Rule("array_reader:read", suffixes=(".npy", ".npz", ".pt", ".pth")),
     Rule("leaf:read", suffixes=(".json",)),
@@ -72,6 +79,13 @@ KINDS = {
     "passages": "passages:Passages",
     "tokens": "token_files:Tokens",
     "documents": "documents:Documents",
+    "scenes": "boxes:Scenes",
+    "boxes": "boxes:Boxes",
+    "masks": "masks:Masks",
+    "clips": "keywords:Clips",
+    "utterances": "speech:Utterances",
+    "transcripts": "speech:Transcripts",
+    "episodes": "environments:Episodes",
     "classes": "targets:Classes",
     "values": "targets:Values",
     "tags": "targets:Tags",

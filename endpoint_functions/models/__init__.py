@@ -22,7 +22,10 @@ __all__ = ["Model", "build_model", "needs", "stage_weights"]
 FAMILIES = [
     "small:Small",
     "gpt:BuiltInGPT",
+    "deepspeech:BuiltInDeepSpeech",
     "torchvision_classifiers:TorchvisionClassifiers",
+    "torchvision_dense:Detectors",
+    "torchvision_dense:Segmenters",
     "timm_classifiers:TimmClassifiers",
     "hugging_face:HuggingFace",
 ]

@@ -20,6 +20,10 @@ OBJECTIVES = {
     "multilabel": "multilabel:MultiLabel",
     "causal_lm": "language:Causal",
     "masked_lm": "language:Masked",
+    "detection": "detection:Detection",
+    "segmentation": "segmentation:Segmentation",
+    "speech_recognition": "ctc:SpeechRecognition",
+    "dqn": "dqn:DQN",
 }
 
 
