@@ -180,7 +180,8 @@ def _forget_package() -> None:
             for name in getattr(finder, "sources", ()):
                 sys.modules.pop(name, None)
     for name in list(sys.modules):
-        if name.partition(".")[0] in (PACKAGE, "orchestrator"):
+        serving = name.startswith("orchestrator.transport.")  # a local worker's calls arrive there
+        if name.partition(".")[0] in (PACKAGE, "orchestrator") and not serving:
             del sys.modules[name]
 
 

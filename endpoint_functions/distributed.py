@@ -85,8 +85,6 @@ def fit_together(
 ) -> Fit:
     """`fit`, with the help of the worker's team. Each rank reads its own part of `plan`."""
     threads = torch.get_num_threads()
-    if type(objective).feed is not Objective.feed:
-        raise FedspanError(f"{type(objective).__name__} makes its own batches: use processes=1")
     if replica.has_sparse_gradients:
         raise FedspanError(
             "sparse gradients need processes=1. Or build the layer with sparse=False"

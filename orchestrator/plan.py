@@ -12,7 +12,7 @@ from endpoint_functions.objectives import Objective
 from endpoint_functions.training import Training, check_count
 from endpoint_functions.wire.codecs import codecs_for
 from endpoint_functions.wire.messages import Json
-from orchestrator.algorithms.base import Algorithm
+from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.schedules.base import Schedule
 from orchestrator.shipping import fingerprint
 from orchestrator.site import Site
@@ -81,13 +81,21 @@ class Plan:
                 f"{name} has no one model to try on test=. Leave it out, and each client is "
                 "evaluated on its own held-out data"
             )
+        if type(self.objective).feed is not Objective.feed and any(
+            self.training.overridden(site.training).processes != 1 for site in self.sites
+        ):
+            raise FedspanError(
+                f"{type(self.objective).__name__} makes its own batches, which processes cannot "
+                "share. Leave out processes"
+            )
         self.schedule.check(clients)
-        algorithm.check(
+        setup = Setup(
             clients=clients,
             trainings=[self.training.overridden(site.training) for site in self.sites],
             schedule=self.schedule,
             compression=self.compression,
         )
+        algorithm.check(setup)
 
     def evaluates(self, round: int) -> bool:
         every = self.evaluate_every

@@ -55,6 +55,7 @@ def parsl_executor(folder, workers=1):
         address="127.0.0.1",
         max_workers_per_node=workers,
         cores_per_worker=0.1,
+        heartbeat_period=1,  # also how soon a dead worker is noticed
         interchange_launch_cmd=[str(scripts / "interchange.py")],
         provider=LocalProvider(worker_init=f"export PATH='{scripts}{os.pathsep}'$PATH"),
     )

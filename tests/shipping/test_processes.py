@@ -105,6 +105,22 @@ def test_processes_stop_together_when_the_time_is_up():
     assert run.model[0].num_batches_tracked > 2
 
 
+class NeedsSmallParts(Objective):
+    def loss(self, model, batch):
+        if len(batch[1]) > 2:
+            raise torch.OutOfMemoryError("too many at once")
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+
+@pytest.mark.slow
+def test_processes_that_run_out_of_memory_accumulate_the_same_steps(tmp_path):
+    with Federation([site("a", CLIENTS[0], device="cpu")]) as federation:
+        model, shared = Witness(tmp_path / "log"), dataclasses.replace(TRAINING, processes=2)
+        alone = federation.train(model, rounds=1, training=TRAINING)
+        together = federation.train(model, rounds=1, training=shared, objective=NeedsSmallParts())
+    assert_weights(together.model, alone.model.state_dict(), tolerance=1e-4)
+
+
 class FailsElsewhere(Objective):
     def __init__(self):
         self.home = os.getpid()

@@ -1,8 +1,10 @@
 """Code in a real notebook kernel and in a real script, trained by local worker processes."""
 
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from jupyter_client.manager import KernelManager
@@ -73,10 +75,26 @@ def test_cells_train_and_every_edit_reaches_the_same_worker(run_cell, project):
     assert run_cell("importlib.reload(helpers)\nweight()") == "-70.0"
 
 
-def test_a_script_without_a_main_guard_runs_once(project, tmp_path):
+UPGRADE = """
+import shutil, sys
+from pathlib import Path
+for name in ("orchestrator", "endpoint_functions"):
+    shutil.copytree(Path(sys.argv[1], name), Path(sys.path[0], name))
+from orchestrator.shipping import package_source
+package_source()
+with Path(sys.path[0], "endpoint_functions", "__init__.py").open("a") as file:
+    file.write("# a newer release")
+"""
+
+
+def test_a_script_without_a_main_guard_runs_once_and_outlives_an_upgrade(project, tmp_path):
+    """fedspan changes on disk under the running script, so its workers are sent the old source."""
     first, last = "open('starts', 'a').write('x')", "open('result', 'w').write(str(weight()))"
-    script = "\n".join([first, SET_UP, BLOCK, NET, last])
+    script = "\n".join([first, UPGRADE, SET_UP, BLOCK, NET, last])
     folder = project({"helpers.py": HELPERS, "beside.txt": "2", "train.py": script})
-    subprocess.run([sys.executable, folder / "train.py"], cwd=tmp_path, check=True, timeout=300)
+    command = [sys.executable, folder / "train.py", Path(__file__).parents[2]]
+    environment = {**os.environ, "FEDSPAN_WORKSPACE": str(tmp_path / "workspace")}
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=300)
+    assert (tmp_path / "workspace" / "source").is_dir()
     assert json.loads((tmp_path / "result").read_text()) == -60
     assert (tmp_path / "starts").read_text() == "x"
