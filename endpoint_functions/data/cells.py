@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,7 +14,7 @@ from endpoint_functions.data.tables import Chunk
 from endpoint_functions.errors import FedspanError
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "."}
-_PLAIN = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
+_PLAIN = str.maketrans({"\u2212": "-", "\u2019": "'", "\0": None})
 _FORMS = {
     mark: re.compile(
         rf"[-+]?(?=[{mark}]?[0-9])([1-9][0-9]{{0,2}}([{other} '][0-9]{{3}})+|[0-9]*)"
@@ -26,7 +27,9 @@ _NUMERIC = re.compile(r"[-+(<>$€£¥ ]*([.,]?[0-9][0-9.,' ]*([eE][-+]?[0-9]+)?
 
 
 def text(cell: object) -> str:
-    return "" if cell is None else str(cell).strip().translate(_PLAIN)
+    return (
+        "" if cell is None else unicodedata.normalize("NFKC", str(cell)).translate(_PLAIN).strip()
+    )
 
 
 def is_missing(cell: object) -> bool:

@@ -17,6 +17,7 @@ from endpoint_functions.data.summaries import moments, pool, scaling
 from endpoint_functions.errors import FedspanError
 
 MOST_CATEGORIES = 1000
+_INPUTS = "the columns beside the label (by default the last; see Data(label=...))"
 
 
 class Columns(Field):
@@ -52,7 +53,7 @@ class Columns(Field):
                 totals[name] = pool(total, moments(values[:, self.position[name]]))
         kinds = {name: "text" if name in self.categories else "numbers" for name in self.position}
         return {
-            "same": {"columns": sorted(kinds), "column": kinds, "normalize": self.normalize},
+            "same": {_INPUTS: sorted(kinds), "column": kinds, "normalize": self.normalize},
             "most": {
                 name: dict.fromkeys(sorted(seen), 1) for name, seen in self.categories.items()
             },

@@ -64,7 +64,13 @@ class Given(Field):
 
     @cached_property
     def labels(self) -> Coded | None:
-        return _coded(_listed_labels(self.dataset), self.size)
+        """The labels that it lists, unless its samples show that it changes them."""
+        labels = None if self.streams else _coded(_listed_labels(self.dataset), self.size)
+        if labels is not None and self.tensors is None:
+            for row in np.unique(labels.codes, return_index=True)[1][-4:].tolist():
+                if _class_number(_sides(self.dataset[row])[1]) != labels.codes[row]:
+                    return None
+        return labels
 
     def read_labels(self) -> Coded | None:
         return _coded([_sides(self.dataset[row])[1] for row in range(self.size)], self.size)
@@ -77,8 +83,8 @@ class Given(Field):
             if count == 0 and hasattr(inputs, "shape"):
                 summary["add"]["shapes"] = {" ".join(map(str, inputs.shape)): 1}
             number = _class_number(target)
+            summary["most"]["outputs"] = int(np.prod(getattr(target, "shape", ())))
             if number is None:
-                summary["most"]["outputs"] = int(np.prod(getattr(target, "shape", ())))
                 return summary
             summary["most"]["classes"] = max(summary["most"].get("classes", 0), number + 1)
             values += int(np.prod(getattr(inputs, "shape", PEEK_VALUES // 32)))
@@ -102,7 +108,8 @@ class Given(Field):
         schema: Json = {"given": True}
         if shapes := total["add"].get("shapes"):
             schema["shape"] = [int(side) for side in max(sorted(shapes), key=shapes.get).split()]
-        if count := min(total["most"].get("classes", 0), MOST_CLASSES):
+        count = min(total["most"].get("classes", 0), MOST_CLASSES)
+        if count > 0 and needs["target"] in (None, "classes"):
             classes = [str(number) for number in range(count)]
             return schema | {"target": "classes", "classes": classes, "outputs": count}
         return schema | {"outputs": int(total["most"].get("outputs", 1))}

@@ -75,9 +75,11 @@ class ImageFiles(Images):
                 round(side * full / max(pixels.shape[1:])) for side in pixels.shape[1:]
             )
             step = max(1, min(pixels.shape[1:]) // 256)
-            pixels = pixels[:, ::step, ::step].astype(np.float64)
+            pixels = pixels[:, ::step, ::step]
             return _Look(
-                (height, width), bool((pixels != pixels[0]).any()), channel_moments(pixels[None])
+                (height, width),
+                bool((pixels != pixels[0]).any()),
+                channel_moments(pixels[None].astype(np.float64)),
             )
 
         rows = list(range(0, len(self), self._stride))

@@ -35,16 +35,17 @@ def users(path: Path) -> Iterator[tuple[Path, str, list[Any], list[Any]]]:
             raise FedspanError(
                 f'{file} is neither a list of records nor a LEAF file, which has "user_data".'
             )
-        for number, (user, samples) in enumerate(content["user_data"].items(), 1):
+        for user, samples in sorted(content["user_data"].items()):
             x, y = (samples.get(key) if isinstance(samples, dict) else None for key in "xy")
             if not isinstance(x, list) or not isinstance(y, list) or len(x) != len(y):
-                raise FedspanError(f'{file}: user {number} needs lists "x" and "y" of one length.')
+                raise FedspanError(f'{file}: each user needs lists "x" and "y" of one length.')
             if x:
                 yield file, user, x, y
 
 
 def _read(path: Path, request: Request) -> Source:
-    vectors, paths, labels, owners = Spill(np.float32), [], [], []
+    vectors, labels, owners = Spill(np.float32), [], []
+    paths: list[str] = []
     finder = None
     for file, user, x, y in users(path):
         if isinstance(x[0], str) and suffix(x[0]) in IMAGES:

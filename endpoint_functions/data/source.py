@@ -26,8 +26,10 @@ RESIDENT_BYTES = 256 * 2**20  # encoded inputs up to this size are kept as one t
 
 
 def fold(name: str) -> str:
-    """The spelling under which names match, whatever their letter case and spacing."""
-    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+    """The spelling under which names match, whatever their letter case, spacing and full stop."""
+    return re.sub(
+        r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
+    )
 
 
 def natural(name: str) -> tuple[bool, float, str]:
@@ -74,7 +76,10 @@ class Field(ABC):
     @classmethod
     @abstractmethod
     def agree(cls, total: Json, needs: Json) -> Json:
-        """Its keys of the schema, from all sites' merged summary and `models.needs(model)`."""
+        """Its keys of the schema, from all sites' merged summary.
+
+        `needs` is `models.needs(model)`, plus the objective's "target".
+        """
 
     @abstractmethod
     def encoder(self, schema: Json, device: torch.device, training: bool) -> Tensor | Encoder:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from endpoint_functions.data import readers
 from endpoint_functions.data.description import Data
@@ -37,18 +36,18 @@ def survey(clients: Sequence[Data], objective: Objective) -> Json:
     labels: list[dict[str, int]] = [{} for _ in clients[:MOST_CLIENTS_LISTED]]
     summary: Json = {}
     for positions in by_source.values():
-        data = opened(clients[positions[0]], objective)
-        used: NDArray[np.bool_] = np.zeros(len(data.train), bool)
+        source = opened(clients[positions[0]], objective)
+        used = np.zeros(len(source.train), bool)
         for position in positions:
-            rows, test_rows = data.rows(clients[position])
+            rows, test_rows = source.rows(clients[position])
             train[position], test[position] = len(rows), len(test_rows)
             used[rows] = True
             if len(clients) <= MOST_CLIENTS_LISTED:
-                labels[position] = _class_counts(data.train, rows)
+                labels[position] = _class_counts(source.train, rows)
         try:
-            _add(summary, _summarize(data.train, np.flatnonzero(used)))
-            if data.test is not data.train:
-                _add(summary, _summarize(data.test, np.empty(0, np.int64)))
+            _add(summary, _summarize(source.train, np.flatnonzero(used)))
+            if source.test is not source.train:
+                _add(summary, _summarize(source.test, np.empty(0, np.int64)))
         except DisagreementError as error:
             raise FedspanError(
                 f"{clients[positions[0]]!r} does not match its test data or the site's other "
@@ -73,10 +72,10 @@ def agree(summaries: Mapping[str, Json], objective: Objective, model: object) ->
         except _MALFORMED as error:
             raise BadReplyError(f"{site} sent a malformed summary of its data.") from error
         earlier.append(site)
-    wanted = needs(model)
+    wanted = {**needs(model), "target": objective.target}
     schema: Json = dict(wanted.get("schema", {}))
     # A Dataset is used as given, so what it says counts only where nothing else speaks.
-    sides = [side for side in ("inputs", "targets") if side in total] or list(total)
+    sides: list[str] = [side for side in ("inputs", "targets") if side in total] or list(total)
     try:
         for side in sides:
             merged = {"add": {}, "most": {}, "moments": {}} | total[side]

@@ -19,6 +19,7 @@ from endpoint_functions.data.targets import (
 )
 from endpoint_functions.errors import FedspanError
 
+_TAG_COLUMNS = ("label", "labels", "target", "tags", "findings", "finding_labels")
 _FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 
 
@@ -45,7 +46,10 @@ class TableLabels:
         """With `all_flags`, tags that no option names are all the columns of 0s and 1s."""
         self.request, taken = request, list(taken)
         named = [fold(name) for name in request.names("label")]
-        self.columns = named or [label_column(first, taken)]
+        tagged = [
+            name for name in _TAG_COLUMNS if name in first.columns and request.target == "tags"
+        ]
+        self.columns = named or tagged[:1] or [label_column(first, taken)]
         cells = first.column(self.columns[0])
         self.target = request.target or ("values" if _has_fractions(cells) else "classes")
         self.flags = self.target == "tags" and (len(named) > 1 or _are_flags(cells))
@@ -55,7 +59,8 @@ class TableLabels:
                     f"which columns of {first.file} are tags? List them: Data(label=[...])."
                 )
             free = [name for name in first.columns if name not in taken]
-            self.columns = [name for name in free if _are_flags(first.columns[name])]
+            blank = {name for name in free if not any(map(text, first.columns[name]))}
+            self.columns = [n for n in free if n in blank or _are_flags(first.columns[n])]
         if self.target == "classes" and len(self.columns) > 1:
             raise FedspanError('several label columns need objective="multilabel" or "regression".')
         self.uncertain = request.option("uncertain") if self.flags else None
@@ -143,4 +148,4 @@ def _has_fractions(cells: Sequence[object]) -> bool:
 
 def _are_flags(cells: Sequence[object]) -> bool:
     found = {class_name(text(cell)).lower() for cell in cells}
-    return found <= {*_FLAGS, "", "-1"}
+    return found != {""} and found <= {*_FLAGS, "", "-1"}

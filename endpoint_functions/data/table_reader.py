@@ -138,7 +138,7 @@ class _Features:
             raise chunk.error(0, name, f"a cell must hold one number or text. {_LEAVE_OUT}")
         written = list(map(text, cells))
         codes = {
-            cell: seen.setdefault(class_name(cell).casefold(), len(seen))
+            cell: seen.setdefault(fold(class_name(cell)), len(seen))
             for cell in dict.fromkeys(written)
         }
         if len(seen) > MOST_CATEGORIES:

@@ -84,7 +84,7 @@ class Small(Family):
 
 
 def _widths(hidden: object) -> list[int]:
-    widths = hidden if isinstance(hidden, list) else [hidden]
+    widths: list[Any] = hidden if isinstance(hidden, list) else [hidden]
     if not all(isinstance(width, int) and width > 0 for width in widths):
         raise FedspanError(f"hidden is a layer's width, or a list of widths, not {hidden!r}.")
     return widths

@@ -66,7 +66,8 @@ def batch_size(batch: Any) -> int:
 
 def _call(model: nn.Module, inputs: Any) -> Any:
     """Spread a dict or a tuple over the arguments of `forward`, if that is what it takes."""
-    names, required, open_ended = _parameters(type(model))
+    kind: Any = type(model)
+    names, required, open_ended = _parameters(kind)
     if isinstance(inputs, Mapping):
         if open_ended and all(name in inputs for name in required):
             return model(**inputs)

@@ -69,8 +69,8 @@ def class_counts(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     if targets.ndim == logits.ndim:
         targets = targets.argmax(1)
     logits, targets = logits.detach().movedim(1, -1).reshape(-1, classes).float(), targets.flatten()
-    counted = targets >= 0  # cross-entropy ignores the target -100
-    targets, guesses = targets.long().clamp(min=0), logits.argmax(1)
+    counted = (targets >= 0) & (targets < classes)  # a loss may ignore targets such as -100
+    targets, guesses = targets.long().clamp(0, classes - 1), logits.argmax(1)
     counts = {
         "actual": tally(targets, classes, counted),
         "guessed": tally(guesses, classes, counted),
