@@ -41,6 +41,8 @@ class Server:
         self._serial = itertools.count()
         self._round = Round(
             number=record.round,
+            last=record.round >= self._plan.rounds,
+            training=self._plan.training,
             clients=len(self._connection.roster),
             seed=derive_seed(self._plan.seed, "algorithm", record.round),
             model=state.model,
@@ -70,13 +72,14 @@ class Server:
 
     def order(self, number: int, model: Stored) -> Order:
         algorithm = self._algorithm
+        round = replace(self._round, number=number, last=number >= self._plan.rounds)
         return Order(
             kind="train",
             round=number,
             groups={
                 group: each.blob for group, each in {"model": model, **self._broadcast}.items()
             },
-            options=_as_json(algorithm.options(replace(self._round, number=number)), "options"),
+            options=_as_json(algorithm.options(round), "options"),
             sends=dict(algorithm.learner.sends),
             single=algorithm.single or self._plan.schedule.apart,
             compression=self._plan.compression,

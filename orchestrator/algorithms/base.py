@@ -16,13 +16,32 @@ if TYPE_CHECKING:
 Groups = Mapping[str, Tensors]
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What an algorithm is about to be combined with."""
+
+    clients: int
+    trainings: Sequence[Training]
+    """One for each site."""
+    schedule: "Schedule"
+    compression: str | None
+
+    @property
+    def per_round(self) -> int:
+        """How many updates a round has when no client fails."""
+        return self.schedule.enough(self.clients)
+
+
+@dataclass(kw_only=True)
 class Round:
     number: int
+    last: bool
     clients: int
     """How many the federation has. They are numbered from 0."""
     seed: int
     """Particular to this round."""
+    training: Training
+    """The run's own, without what any site overrides."""
     model: Tensors
     """The shared weights that the round started from, for reading only."""
     parameters: Sequence[str]
@@ -59,15 +78,8 @@ class Algorithm:
     """Whether a client's next task is sent before its reply is back, with the model before."""
     has_global_model: bool = True
 
-    def check(
-        self,
-        *,
-        clients: int,
-        trainings: Sequence[Training],
-        schedule: "Schedule",
-        compression: str | None,
-    ) -> None:
-        """Raise a `FedspanError` for a combination that cannot work. There is a Training a site."""
+    def check(self, setup: Setup) -> None:
+        """Raise a `FedspanError` for a combination that cannot work."""
 
     def broadcast(self, round: Round) -> Groups:
         """Groups that every client receives beside "model"."""

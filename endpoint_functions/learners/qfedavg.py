@@ -1,0 +1,33 @@
+"""q-FedAvg at a client."""
+
+from collections.abc import Mapping
+
+from endpoint_functions.client import Client
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.learners.base import Learner
+from endpoint_functions.learners.parts import descent
+from endpoint_functions.wire.tensors import Tensors
+
+
+class FairLearner(Learner):
+    sends: Mapping[str, str] = {"gradient": "weights"}
+
+    def __init__(self, q: float) -> None:
+        self.q = q
+
+    def train(self, client: Client) -> Mapping[str, Tensors]:
+        counts = client.measure(held_out=False)
+        loss = float(counts["loss"]) / max(float(counts["count"]), 1)
+        if loss < 0:
+            raise FedspanError(
+                "QFedAvg raises each loss to a power, so a loss must not be negative. "
+                "Add a constant to it, or use another algorithm"
+            )
+        loss += 1e-10  # a loss of 0 has no negative power
+        client.fit()
+        slope = descent(client, client.received["model"], client.lr)
+        squares = float(sum(each.abs().square().sum() for each in slope.values()))
+        weight = loss**self.q
+        curvature = weight * (self.q * squares / loss + 1 / (client.lr or 1))
+        client.scalars["curvature"] = client.samples * curvature
+        return {"gradient": client.weights() | {n: weight * each for n, each in slope.items()}}

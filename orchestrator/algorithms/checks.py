@@ -1,0 +1,56 @@
+"""Refusals that several algorithms share."""
+
+import torch
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.training import check_number, optimizer_class
+from orchestrator.algorithms.base import Algorithm, Setup
+from orchestrator.runs.progress import log
+
+
+def check_below_one(name: str, value: float) -> None:
+    check_number(name, value)
+    if value >= 1:
+        raise FedspanError(f"{name} must be below 1, not {value!r}")
+
+
+def need_barrier(algorithm: Algorithm, setup: Setup, why: str) -> None:
+    if setup.schedule.asynchronous:
+        raise FedspanError(
+            f"{type(algorithm).__name__} cannot run under {type(setup.schedule).__name__}, "
+            f"because {why}. Use Sync, with extra= or a deadline to pass over slow sites"
+        )
+
+
+def need_sgd(algorithm: Algorithm, setup: Setup) -> None:
+    if any(optimizer_class(each.optimizer) is not torch.optim.SGD for each in setup.trainings):
+        raise FedspanError(
+            f"{type(algorithm).__name__} reads a gradient from how far the weights moved, which "
+            "holds only for SGD. Use optimizer='sgd', with or without momentum"
+        )
+
+
+def need_dense_gradients(algorithm: Algorithm, setup: Setup) -> None:
+    if any(optimizer_class(each.optimizer) is torch.optim.SparseAdam for each in setup.trainings):
+        raise FedspanError(
+            f"{type(algorithm).__name__} adds a term to every gradient, and SparseAdam takes only "
+            "sparse ones. Use optimizer='adam'"
+        )
+
+
+def need_whole_updates(algorithm: Algorithm, setup: Setup, why: str) -> None:
+    if setup.compression and setup.compression.lower().startswith("top"):
+        raise FedspanError(
+            f"{type(algorithm).__name__} cannot use compression={setup.compression!r}, because "
+            f"{why}. Use 'int8'"
+        )
+
+
+def warn_if_too_few(algorithm: Algorithm, setup: Setup, least: int) -> None:
+    if setup.per_round < least:
+        log.warning(
+            "%s withstands no faulty client with %d clients a round. That takes %d",
+            type(algorithm).__name__,
+            setup.per_round,
+            least,
+        )

@@ -1,0 +1,118 @@
+"""CoBo (Hashemi et al., 2024), with its two updates made once a round."""
+
+import itertools
+import math
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.learners.cobo import CollaboratingLearner
+from endpoint_functions.training import check_count, check_number
+from endpoint_functions.wire.mean import Update
+from endpoint_functions.wire.tensors import Tensors
+from orchestrator.algorithms.base import Groups, Round, Setup
+from orchestrator.algorithms.checks import (
+    need_barrier,
+)
+from orchestrator.algorithms.graphs import as_graph, pulled, ring, toward
+from orchestrator.algorithms.singles import Singles, blocks
+
+MOST_CLIENTS = 1000
+PAIRS_FOR_EACH_CLIENT = 4
+WEIGHTS_NOTED_A_ROUND = 10_000
+_SIMILARITIES = ("cosine", "product")
+
+
+class CoBo(Singles):
+    """Each client has its own model, and a matrix W, all ones at first, says who learns from whom.
+
+    After local training, both clients of each of `pairs` pairs take a gradient, over at most
+    `batches` batches, at the midpoint of their models. Their w_ij moves by `gamma` times the
+    `similarity` of the two, within [0, 1]. Then x_i moves by -`rho` * sum_j w_ij (x_i - x_j).
+    A `graph`, "ring" or a matrix, is a fixed W instead.
+    """
+
+    has_global_model = False
+
+    def __init__(
+        self,
+        rho: float = 0.1,
+        gamma: float = 0.2,
+        *,
+        similarity: str = "cosine",
+        pairs: int | None = None,
+        batches: int = 10,
+        graph: Any = None,
+    ) -> None:
+        check_number("rho", rho)
+        check_number("gamma", gamma)
+        check_count("batches", batches)
+        if pairs is not None:
+            check_count("pairs", pairs)
+        if similarity not in _SIMILARITIES:
+            raise FedspanError(f"similarity is 'cosine' or 'product', not {similarity!r}")
+        self.rho, self.gamma, self.similarity = rho, gamma, similarity
+        self.pairs, self.batches = pairs, batches
+        self.graph = None if graph is None else as_graph(graph)
+        self.learner = CollaboratingLearner(batches)
+
+    def check(self, setup: Setup) -> None:
+        need_barrier(self, setup, "it has no global model to measure a late update against")
+        if setup.clients > MOST_CLIENTS:
+            raise FedspanError(
+                f"CoBo weighs every pair of clients, and takes at most {MOST_CLIENTS:,}. "
+                "Use Ditto or KeepLocal for more"
+            )
+        if isinstance(self.graph, Tensor) and len(self.graph) != setup.clients:
+            raise FedspanError(
+                f"graph has {len(self.graph)} rows, but there are {setup.clients} clients. "
+                "Give it one for each, in the order of the sites"
+            )
+
+    def send(self, round: Round, client: int) -> Groups:
+        return {"model": round.state[own]} if (own := f"client {client}") in round.state else {}
+
+    def combine(self, round: Round, updates: Sequence[Update]) -> Tensors:
+        models = {update.clients[0]: update.tensors["model"] for update in updates}
+        if self.graph is None:
+            weights = self._learn(round, models)
+        else:
+            weights = self.graph if isinstance(self.graph, Tensor) else ring(round.clients)
+        among = weights[list(models)][:, list(models)]
+        for client, model in zip(models, pulled([*models.values()], among, self.rho), strict=True):
+            round.state[f"client {client}"] = round.keep(model)
+        every = math.ceil(weights.numel() / WEIGHTS_NOTED_A_ROUND)
+        if round.number % every == 0 or round.last:
+            round.notes["collaboration"] = weights.round(decimals=4).tolist()
+        return round.model
+
+    def _learn(self, round: Round, models: Mapping[int, Tensors]) -> Tensor:
+        ones = torch.ones(round.clients, round.clients, dtype=torch.float64)
+        weights = round.state.setdefault("collaboration", {"weights": ones})["weights"]
+        pairs = list(itertools.combinations(sorted(models), 2))
+        count = min(len(pairs), self.pairs or PAIRS_FOR_EACH_CLIENT * len(models))
+        pairs = sorted(random.Random(round.seed).sample(pairs, count))
+        requests: list[tuple[int, Groups]] = []
+        for i, j in pairs:
+            midpoint = {name: toward(models[i], name, [(models[j], 0.5)]) for name in models[i]}
+            groups = {"model": round.keep(midpoint)}
+            requests += [(i, groups), (j, groups)]
+        answers = round.ask("probe", requests, {"gradient": "parameters"})
+        for (i, j), one, other in zip(pairs, answers[::2], answers[1::2], strict=True):
+            if one and other:
+                agreement = self._agreement(one.tensors["gradient"], other.tensors["gradient"])
+                weights[i, j] = weights[j, i] = (weights[i, j] + self.gamma * agreement).clamp(0, 1)
+        return weights
+
+    def _agreement(self, one: Tensors, other: Tensors) -> float:
+        products = torch.zeros(2, 2, dtype=torch.float64)
+        for name in one:
+            for block in map(Tensor.double, blocks([one, other], name)):
+                products += block @ block.T
+        if self.similarity == "cosine":
+            products = products / products.diagonal().sqrt().prod()
+        return float(products[0, 1].nan_to_num())  # a gradient of zero says nothing

@@ -1,0 +1,44 @@
+"""FedSGD (McMahan et al., 2017)."""
+
+import torch
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.learners.fedsgd import GradientLearner
+from endpoint_functions.wire.mean import Update
+from endpoint_functions.wire.tensors import Tensors
+from orchestrator.algorithms.base import Algorithm, Round, Setup
+from orchestrator.algorithms.steps import Rate, as_rate, check_server_optimizer, optimize, rate_at
+from orchestrator.runs.progress import log
+
+
+class FedSGD(Algorithm):
+    """Clients send gradients, and the optimizer of the run's `Training` steps on their mean.
+
+    A gradient covers all of a client's data, or `Training.steps` batches.
+    """
+
+    def __init__(self, server_lr: Rate | None = None) -> None:
+        self.server_lr = None if server_lr is None else as_rate("server_lr", server_lr)
+        self.learner = GradientLearner()
+
+    def check(self, setup: Setup) -> None:
+        for training in setup.trainings:
+            if training.loop:
+                raise FedspanError(
+                    "FedSGD's clients take no steps, so your own loop would never run. "
+                    "Give your loss as objective=, or use FedAvg"
+                )
+            check_server_optimizer(training.optimizer, training.optimizer_arguments(lr=1.0))
+        if any(each.epochs > 1 or each.seconds for each in setup.trainings):
+            log.warning("FedSGD takes one gradient a round, so epochs and seconds have no effect")
+
+    def step(self, round: Round, update: Update) -> Tensors:
+        training, mean = round.training, update.tensors["gradient"]
+        gradient = {name: mean[name].clone() for name in round.parameters}
+        if training.max_grad_norm:
+            norm = torch.nn.utils.get_total_norm(gradient.values())
+            for each in gradient.values():
+                each *= (training.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        rate = rate_at(self.server_lr or training.rate, round.number)
+        arguments = training.optimizer_arguments(rate)
+        return optimize(round, mean, gradient.items(), training.optimizer, arguments)

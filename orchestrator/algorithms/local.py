@@ -1,0 +1,38 @@
+"""Algorithms whose clients keep some of the model, or all of it, to themselves."""
+
+from collections.abc import Sequence
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.learners.local import BatchNormKeeper, HeadKeeper, KeyKeeper
+from orchestrator.algorithms.base import Algorithm
+
+
+class KeepLocal(Algorithm):
+    """FedAvg over all but `keys`: names of tensors or of layers, in which * matches anything.
+
+    By default the last trainable layer is kept, as in FedPer (Arivazhagan et al., 2019).
+    """
+
+    def __init__(self, keys: str | Sequence[str] | None = None) -> None:
+        listed = [keys] if isinstance(keys, str) else keys
+        valid = isinstance(listed, list | tuple) and all(isinstance(key, str) for key in listed)
+        if listed is not None and not (valid and listed):
+            raise FedspanError(f"keys is a name in the model, or a list of names, not {keys!r}")
+        self.keys = list(listed) if listed else None
+        self.learner = KeyKeeper(self.keys) if self.keys else HeadKeeper()
+
+
+class FedBN(Algorithm):
+    """FedAvg over all but the BatchNorm layers (Li et al., 2021)."""
+
+    def __init__(self) -> None:
+        self.learner = BatchNormKeeper()
+
+
+class Alone(Algorithm):
+    """Every client trains by itself: the baseline that collaboration must beat."""
+
+    has_global_model = False
+
+    def __init__(self) -> None:
+        self.learner = KeyKeeper(["*"])
