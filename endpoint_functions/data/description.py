@@ -4,7 +4,7 @@ import operator
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +27,7 @@ class Recipe:
     holdout: float
     group: str | None
     options: Mapping[str, Any]
-    token: str  # tells apart functions and objects whose reprs are alike
+    token: str = field(compare=False)  # tells apart functions and objects whose reprs are alike
 
     @cached_property
     def arguments(self) -> str:
