@@ -13,6 +13,7 @@ from torch import Tensor
 
 from endpoint_functions.batches import Batches, Plan, walltime_limit
 from endpoint_functions.distributed import count_processes, fit_together
+from endpoint_functions.errors import FedspanError
 from endpoint_functions.fit import Fit, autocast, fit
 from endpoint_functions.job import derive_seed
 from endpoint_functions.measure import Counts, measure
@@ -85,6 +86,11 @@ class Client:
             memory=memory,
             pieces=self._pieces,
         )
+        if correct and self.training.loop and self.samples and not result.steps:
+            raise FedspanError(
+                "your loop never called step() on the optimizer that it was given, and the "
+                "algorithm works through that optimizer. Use it instead of one of your own"
+            )
         if memory:
             self.state[MEMORY] = memory
         if plan.out_of_time and time.monotonic() >= walltime:
@@ -107,7 +113,7 @@ class Client:
                 with autocast(training, self.device):
                     loss = self._worker.objective.loss(self.model, batch)
                 # Divided early, so that a half-precision sum cannot overflow.
-                loss = loss * (share * source.last_size / self.samples)
+                loss = loss * torch.full_like(loss, share * source.last_size / self.samples)
                 loss.backward()
                 total += loss.detach()
         self._replica.after_training(own_loop=False)
@@ -115,7 +121,7 @@ class Client:
         if self.loss is None:
             self.loss = float(total) * scale
         return {
-            name: torch.zeros_like(each) if each.grad is None else each.grad * scale
+            name: torch.zeros_like(each) if each.grad is None else each.grad.to_dense() * scale
             for name, each in self.parameters.items()
         }
 

@@ -16,6 +16,7 @@ from typing import Any
 from endpoint_functions.errors import FedspanError
 
 HOMES = {
+    "Client": "client",
     "Data": "data",
     "FedspanError": "errors",
     "Learner": "learners",

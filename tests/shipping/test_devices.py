@@ -147,12 +147,16 @@ def test_nested_batches_reach_the_device_in_a_run(other_device):
 
 
 @pytest.mark.parametrize(
-    ("name", "args"), [("FedProx", [0.5]), ("Scaffold", []), ("FedNova", []), ("FedBN", [])]
+    "name",
+    ["FedProx", "Scaffold", "FedNova", "FedBN", "FedSGD", "QFedAvg", "Ditto", "CoBo", "LOSP"],
 )
-def test_an_algorithm_gives_the_same_on_mixed_devices(other_device, name, args):
-    options = {"algorithm": getattr(algorithms, name)(*args), "objective": weighted_loss}
-    expected = train("cpu", **options).model.state_dict()
-    assert_weights(train(other_device, **options).model, expected, tolerance=1e-4)
+def test_an_algorithm_gives_the_same_on_mixed_devices(other_device, name):
+    def weights(device):
+        algorithm = getattr(algorithms, name)(*[0.5] * (name == "FedProx"))
+        run = train(device, algorithm=algorithm, objective=weighted_loss)
+        return [model.state_dict() for model in (run.model, *run.models.values())]
+
+    torch.testing.assert_close(weights(other_device), weights("cpu"), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 from torch.utils.data import TensorDataset
 
 from orchestrator import Federation, FedspanError, Run, Training
+from orchestrator.algorithms import FedAdam
 from tests.helpers import site
 from tests.shipping.cases import assert_weights, plain_fedavg, points
 
@@ -99,8 +100,6 @@ def test_a_run_equals_plain_pytorch_and_reloads(build, tmp_path):
 
 
 def test_tied_weights_stay_tied_and_take_one_server_step_a_round(tmp_path):
-    from orchestrator.algorithms import FedAdam
-
     class Once(Tied):
         def __init__(self):
             super().__init__()

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from orchestrator import Data, Federation, FedspanError, Site, Training
+from orchestrator import Data, Federation, FedspanError, Site, Training, algorithms
 from orchestrator.shipping import pack
 from tests.helpers import site
 from tests.shipping import other_python
@@ -106,6 +106,13 @@ def test_a_built_in_model_trains_as_it_does_here(train):
     with Federation([site("far", Data("digits").split(2), device="cpu")]) as federation:
         near = federation.train("mlp", rounds=2, training=Training(lr=0.1))
     assert_weights(far.model, near.model.state_dict(), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Scaffold", "FedBN", "Ditto", "CoBo", "LOSP", "QFedAvg"])
+def test_a_built_in_algorithm_needs_only_fedspans_source(train, name):
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    run = train(model, [points(6), points(9)], algorithm=getattr(algorithms, name)())
+    assert [record["samples"] for record in run.history] == [15, 15]
 
 
 def test_files_travel_as_source_and_an_edit_takes_effect(train, project):
