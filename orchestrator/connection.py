@@ -67,8 +67,6 @@ class Connection:
 
     def close(self) -> None:
         self._engine.close()
-        for member in self.roster.members:
-            member.transport.abandon()
         shutil.rmtree(self._inbox, ignore_errors=True)
 
     def survey(self, keep_waiting: Callable[[], bool]) -> Iterator[tuple[Member, SiteError | None]]:

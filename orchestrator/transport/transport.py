@@ -57,14 +57,18 @@ class Transport:
 
         return self._engine.start(clear())
 
-    def abandon(self) -> None:
-        self._carrier.abandon()
-
     def submit(
         self, task: Task, blobs: Mapping[str, Blob], limit: int, trip: Trip
     ) -> Future[Delivery]:
         """`limit` is the most bytes that the reply may bring. Cancel the future to stop waiting."""
-        return self._engine.start(self._deliver(task, blobs, limit, trip))
+
+        async def deliver() -> Delivery:
+            try:
+                return await self._deliver(task, blobs, limit, trip)
+            finally:
+                self._carrier.release(trip)
+
+        return self._engine.start(deliver())
 
     async def _deliver(
         self, task: Task, blobs: Mapping[str, Blob], limit: int, trip: Trip

@@ -24,5 +24,5 @@ class Carrier(Protocol):
     async def close(self) -> None:
         """Remove whatever is still in transit."""
 
-    def abandon(self) -> None:
-        """Take back what was sent for tasks that nobody awaits, promptly and without the site."""
+    def release(self, trip: Trip) -> None:
+        """A task is over, however it ended: take back what was sent for it, without waiting."""

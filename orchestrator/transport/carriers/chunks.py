@@ -89,7 +89,11 @@ class ChunkCarrier:
         async def get(load: list[Wanted]) -> list[Wanted]:
             return take(await self._step("get", {"wanted": load}, trip), load)
 
-        await _move(take(offer, pieces.every_piece(manifests)), manifests, get, trip)
+        wanted = pieces.every_piece(manifests)
+        lacking = take(offer, wanted)
+        if lacking and lacking[0] in pieces.loads(wanted, manifests)[0]:
+            trip.retries.append("a damaged or missing chunk was sent again")
+        await _move(lacking, manifests, get, trip)
         for name, manifest in manifests.items():
             inbox.assemble(name, manifest, folder / name)
         return all((folder / name).exists() for name in manifests)
@@ -111,7 +115,7 @@ class ChunkCarrier:
     async def close(self) -> None:
         pass
 
-    def abandon(self) -> None:
+    def release(self, trip: Trip) -> None:
         pass
 
 

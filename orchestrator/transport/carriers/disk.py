@@ -30,5 +30,5 @@ class DiskCarrier:
     async def close(self) -> None:
         pass
 
-    def abandon(self) -> None:
+    def release(self, trip: Trip) -> None:
         pass

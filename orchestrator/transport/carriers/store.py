@@ -2,9 +2,9 @@
 
 import asyncio
 import uuid
-import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +16,6 @@ from orchestrator.transport.line import Line, Trip
 
 T = TypeVar("T")
 TRIES = 3
-ABANDON_SECONDS = 1.0
 
 
 class _Offer(Strict, frozen=True):
@@ -25,9 +24,8 @@ class _Offer(Strict, frozen=True):
 
 @dataclass
 class _Consignment:
-    """What was stored for one task. Its trip is gone once nobody waits for that task."""
+    """What was stored for one task, and how often each direction was tried."""
 
-    trip: weakref.ref[Trip]
     stored: list[str] = field(default_factory=list)
     sends: int = 0
     fetches: int = 0
@@ -39,7 +37,7 @@ class StoreCarrier:
         self._line = line
         self._store = open_store(description, prefix, ledger)
         self._address = {"carrier": "store", "store": description, "prefix": prefix}
-        self._consignments: list[_Consignment] = []
+        self._consignments: defaultdict[int, _Consignment] = defaultdict(_Consignment)
         # One thread keeps the steps in order, so a cancelled upload cannot outlast `close`.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="fedspan-store")
 
@@ -55,21 +53,14 @@ class StoreCarrier:
             request = {"op": "carry", "step": "clear", "parcel": self._address}
             await self._line.call(request, Trip(give_up=0))
 
-    def abandon(self) -> None:
-        def remove_all() -> None:
-            for consignment in self._consignments:
-                self._remove(consignment)
-
-        wait([self._thread.submit(remove_all)], ABANDON_SECONDS)  # if slow, it goes on unawaited
+    def release(self, trip: Trip) -> None:
+        self._thread.submit(lambda: self._remove(self._consignments.pop(id(trip), _Consignment())))
 
     async def _in_turn(self, step: Callable[..., T], *arguments: object) -> T:
         return await asyncio.wrap_future(self._thread.submit(step, *arguments))
 
     def _send(self, files: Mapping[str, Path], trip: Trip) -> Json:
-        for abandoned in [each for each in self._consignments if each.trip() is None]:
-            self._remove(abandoned)
-            self._consignments.remove(abandoned)
-        consignment = self._consignment(trip)
+        consignment = self._consignments[id(trip)]
         consignment.sends += bool(files)
         blobs = {}
         for name, path in files.items():
@@ -79,7 +70,7 @@ class StoreCarrier:
         return {**self._address, "blobs": blobs, "last_try": consignment.sends >= TRIES}
 
     def _fetch(self, tickets: Json, sizes: Mapping[str, int], folder: Path, trip: Trip) -> bool:
-        consignment = self._consignment(trip)
+        consignment = self._consignments[id(trip)]
         consignment.fetches += 1
         self._remove(consignment)
         try:
@@ -93,13 +84,6 @@ class StoreCarrier:
             for name in sizes:
                 self._store.remove(name)
         return True
-
-    def _consignment(self, trip: Trip) -> _Consignment:
-        for each in self._consignments:
-            if each.trip() is trip:
-                return each
-        self._consignments.append(_Consignment(weakref.ref(trip)))
-        return self._consignments[-1]
 
     def _remove(self, consignment: _Consignment) -> None:
         while consignment.stored:

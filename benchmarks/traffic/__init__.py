@@ -1,0 +1,1 @@
+"""What crosses to and from the sites. Run one as `python -m benchmarks.traffic NAME`."""
