@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from orchestrator.algorithms.base import Algorithm
     from orchestrator.federation import Federation
     from orchestrator.runs.run import Run
+    from orchestrator.runs.tensorboard import TensorBoard
     from orchestrator.site import Site
 
 _HOMES = {
@@ -29,6 +30,7 @@ _HOMES = {
     "Objective": "endpoint_functions.objectives",
     "Run": "orchestrator.runs.run",
     "Site": "orchestrator.site",
+    "TensorBoard": "orchestrator.runs.tensorboard",
     "Training": "endpoint_functions.training",
     "apply_weights": "endpoint_functions.weights",
     "extract_weights": "endpoint_functions.weights",
@@ -43,6 +45,7 @@ __all__ = [
     "Objective",
     "Run",
     "Site",
+    "TensorBoard",
     "Training",
     "apply_weights",
     "extract_weights",
@@ -53,6 +56,8 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name != "FedspanError":
+            importlib.import_module("orchestrator.limits").fit_process_limit()
         return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __dir__():

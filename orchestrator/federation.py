@@ -17,6 +17,7 @@ from endpoint_functions.training import Training
 from endpoint_functions.wire.messages import Json
 from orchestrator.algorithms import Algorithm, FedAvg
 from orchestrator.building import as_model
+from orchestrator.check import Check, check_sites
 from orchestrator.connection import Connection
 from orchestrator.evaluation import evaluate_once
 from orchestrator.handle import Handle
@@ -100,6 +101,23 @@ class Federation:
         with self._visit(objective, training) as connection:
             return evaluate_once(connection, model)
 
+    def check(
+        self,
+        model: Any,
+        *,
+        objective: Any = "classification",
+        training: Training = Training(),  # noqa: B008
+        timeout: float = 120.0,
+    ) -> Check:
+        """Try every site, up to one real training step, and show a table of what was found.
+
+        A site's trouble is not raised: see `.ok` and `.rows`. One that has not answered within
+        `timeout` seconds is reported as queued.
+        """
+        model = as_model(model)
+        with self._visit(objective, training) as connection:
+            return check_sites(connection, model, timeout)
+
     def close(self) -> None:
         """Stop background runs and release workers and connections. Using it again reopens them."""
         for handle in self._handles:
@@ -113,6 +131,11 @@ class Federation:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _repr_html_(self) -> str:
+        from orchestrator.runs.pages import sites_card
+
+        return sites_card(self.sites)
 
     def __repr__(self) -> str:
         return f"Federation({list(self.sites)})"

@@ -64,7 +64,7 @@ class Launch:
                 )
             sites = {site.name: SiteStatus() for site in plan.sites}
             self.progress = Progress(plan.rounds, sites, out, history=folder.history)
-            self._view = LiveView(self.progress, background=background)
+            self.view = LiveView(self.progress, background=background)
         except BaseException:
             folder.close()
             raise
@@ -96,8 +96,8 @@ class Launch:
                 self._finish(status, message)
             finally:
                 folder.close()
-                self.progress.status = status
-                self._view.close()
+                self.progress.status, self.progress.error = status, message
+                self.view.close()
         run = Run(folder.path, self._plan.model)
         if folder.state:
             _ = run.model  # now, while the user's own module is as it was
@@ -117,6 +117,8 @@ class Launch:
             objective=plan.objective,
             tick=self._tick,
         )
+        if not folder.state:  # `fedspan clean` must find the sites of a run that never began
+            folder.describe(sites=[_site_facts(member) for member in connection.roster.members])
         self._survey(connection)
         self._loop = loop = Loop(plan, self._prepare(connection), connection, folder, self.progress)
         self.progress.status = "running"
@@ -246,15 +248,16 @@ class Launch:
         if self.stop.is_set():
             raise _Stopped
         assert self._connection is not None
-        trips = {m: t for m, t in self._connection.greetings.items() if m.hello is None}
-        trips |= {flight.member: flight.trip for flight in self._connection.dispatcher.flights}
-        for member, trip in trips.items():
+        flights = {flight.member: flight for flight in self._connection.dispatcher.flights}
+        for member, greeting in self._connection.greetings.items():
             status = self.progress.sites[member.name]
-            status.state, status.note = (
-                trip.state,
-                trip.retries[-1] if trip.retries else status.note,
-            )
-        self._view.refresh()
+            if flight := flights.get(member):
+                status.follow(flight.trip.state, flight.trip.retries, flight.task.kind)
+            elif member.hello is None:
+                status.follow(greeting.state, greeting.retries)
+            elif status.state != "failed":
+                status.state = "done"
+        self.view.refresh()
 
     def _farewell(self) -> str:
         flights = self._connection.dispatcher.flights if self._connection else []

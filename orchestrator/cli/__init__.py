@@ -1,18 +1,30 @@
 """The `fedspan` command. Each command imports what it needs when it runs, so help is quick."""
 
 import signal
-from typing import Annotated
+import traceback
+from typing import Annotated, NoReturn
 
 import typer
 
 from endpoint_functions.errors import FedspanError
-from orchestrator.cli import endpoint
+from orchestrator.cli import data, endpoint
+from orchestrator.cli.check import check
+from orchestrator.cli.clean import clean
 from orchestrator.cli.login import login
+from orchestrator.cli.report import report
 from orchestrator.cli.run import resume, run
+from orchestrator.cli.status import status
+from orchestrator.tracebacks import users_frames
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (run, resume, login):
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help is twice as quick, and reads the same in a log
+)
+for command in (run, check, status, resume, report, clean, login):
     app.command()(command)
+app.add_typer(data.app, name="data")
 app.add_typer(endpoint.app, name="endpoint")
 
 
@@ -40,5 +52,25 @@ def main() -> None:
     try:
         app(prog_name="fedspan")
     except FedspanError as error:
-        typer.echo(f"fedspan: {error}", err=True)
-        raise SystemExit(1) from None
+        _fail(str(error), error)
+    except Exception as error:
+        if not (isinstance(error, OSError) or _frames_here(error)):
+            raise  # a fault of fedspan's own, whose stack belongs in a report
+        _fail(f"{type(error).__name__}: {error}", error)
+
+
+def _frames_here(error: BaseException) -> str:
+    while error.__cause__ is not None and isinstance(error, FedspanError):
+        error = error.__cause__
+    return users_frames("".join(traceback.format_tb(error.__traceback__)))
+
+
+def _fail(message: str, error: Exception) -> NoReturn:
+    if frames := users_frames(getattr(error, "remote_traceback", "")):
+        typer.echo(f"At the site:\n{frames}", err=True)
+    elif frames := _frames_here(error):
+        typer.echo(f"In your code:\n{frames}", err=True)
+    typer.echo(f"fedspan: {message}", err=True)
+    if advice := getattr(error, "command_advice", None):
+        typer.echo(advice, err=True)
+    raise SystemExit(1) from None

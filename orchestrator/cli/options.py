@@ -6,18 +6,8 @@ from typing import Annotated, Any
 import typer
 
 
-def _option(text: str, *flags: str, panel: str | None = None, metavar: str | None = None) -> Any:
-    return typer.Option(
-        *flags, help=text, show_default=False, rich_help_panel=panel, metavar=metavar
-    )
-
-
-def _data(text: str, *flags: str) -> Any:
-    return _option(text, *flags, panel="Data and sites")
-
-
-def _training(text: str) -> Any:
-    return _option(text, panel="Training")
+def _option(text: str, *flags: str, metavar: str | None = None) -> Any:
+    return typer.Option(*flags, help=text, show_default=False, metavar=metavar)
 
 
 File = Annotated[
@@ -26,25 +16,25 @@ File = Annotated[
 ]
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
 
-Source = Annotated[str | None, _data("A data set's name, a path at the sites, or file.py:name.")]
-Root = Annotated[str | None, _data("The folder that holds data sets, at the sites.")]
-Clients = Annotated[int | None, _data("How many clients to divide the data between.")]
+Source = Annotated[str | None, _option("A data set's name, a path at the sites, or file.py:name.")]
+Root = Annotated[str | None, _option("The folder that holds data sets, at the sites.")]
+Clients = Annotated[int | None, _option("How many clients to divide the data between.")]
 Partition = Annotated[
-    str | None, _data("iid, dirichlet:A, classes:K, shards:K, quantity:A or column:NAME.")
+    str | None, _option("iid, dirichlet:A, classes:K, shards:K, quantity:A or column:NAME.")
 ]
 Endpoints = Annotated[
-    list[str] | None, _data("A name or UUID. Repeats, and the clients are shared.", "--endpoint")
+    list[str] | None, _option("A name or UUID. Repeats, and the clients are shared.", "--endpoint")
 ]
 
-ModelName = Annotated[str | None, _training("A name such as lenet or resnet18, or file.py:name.")]
-ObjectiveName = Annotated[str | None, _training("A name such as regression, or file.py:name.")]
-AlgorithmName = Annotated[str | None, _training("A name such as FedProx, or file.py:name.")]
-Rounds = Annotated[int | None, _training("How many rounds the run has in all.")]
-Epochs = Annotated[int | None, _training("Passes over a client's data in each round.")]
-BatchSize = Annotated[int | None, _training("Samples in each step.")]
-Rate = Annotated[float | None, _training("The clients' learning rate.")]
-Compression = Annotated[str | None, _training("Such as int8, int4 or topk:0.01, or none.")]
-Seed = Annotated[int | None, _training("Decides the partition, first weights and shuffles.")]
+ModelName = Annotated[str | None, _option("A name such as lenet or resnet18, or file.py:name.")]
+ObjectiveName = Annotated[str | None, _option("A name such as regression, or file.py:name.")]
+AlgorithmName = Annotated[str | None, _option("A name such as FedProx, or file.py:name.")]
+Rounds = Annotated[int | None, _option("How many rounds the run has in all.")]
+Epochs = Annotated[int | None, _option("Passes over a client's data in each round.")]
+BatchSize = Annotated[int | None, _option("Samples in each step.")]
+Rate = Annotated[float | None, _option("The clients' learning rate.")]
+Compression = Annotated[str | None, _option("Such as int8, int4 or topk:0.01, or none.")]
+Seed = Annotated[int | None, _option("Decides the partition, first weights and shuffles.")]
 
 Assignments = Annotated[
     list[str] | None,
@@ -53,3 +43,5 @@ Assignments = Annotated[
 Out = Annotated[Path | None, _option("The run's folder. Default: a new one in runs/.")]
 Detach = Annotated[bool, _option("Go on in the background, also after logout.", "--detach")]
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for the sites.")]
+IgnoredOut = Annotated[Path | None, typer.Option(hidden=True)]
+"""So that `check` takes a line that was written for `run`."""

@@ -2,7 +2,8 @@
 
 from orchestrator.cli import options
 from orchestrator.cli.detaching import continue_detached
-from orchestrator.cli.limits import cap_threads
+from orchestrator.limits import cap_threads
+from orchestrator.runs.liveness import refuse_live
 
 
 def run(
@@ -52,6 +53,7 @@ def resume(
         flags = [f"--set={each}" for each in assignments or ()]
         continue_detached(folder, flags if rounds is None else [*flags, f"--rounds={rounds}"])
         return
+    refuse_live(folder)
     cap_threads()
     from orchestrator.cli.session import Session, train
 

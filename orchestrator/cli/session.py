@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import typer
 
 from endpoint_functions.errors import FedspanError
+from orchestrator.cli.status import figures, resume_line
 from orchestrator.experiment import flags, schema
 from orchestrator.experiment.building import plan_of
 from orchestrator.experiment.files import SAVED, read_experiment, read_saved, saved_form
@@ -55,7 +55,6 @@ class Session:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[tuple[Federation, Plan]]:
-        torch.set_num_threads(1)  # the user's files run here too, and may build a large model
         with contextlib.chdir(self.directory):
             with _blaming(self.origin):
                 plan = plan_of(schema.parse(self.table))
@@ -70,8 +69,6 @@ class Session:
 
 
 def train(federation: Federation, plan: Plan, out: Path, *, resume: bool) -> None:
-    from orchestrator.cli.status import figures, resume_line
-
     arguments = {name: value for name, value in vars(plan).items() if name != "sites"}
     try:
         run = federation.train(**arguments, out=out, resume=resume)
@@ -81,7 +78,7 @@ def train(federation: Federation, plan: Plan, out: Path, *, resume: bool) -> Non
         raise typer.Exit(130) from None
     except FedspanError as error:
         if read_info(out)["status"] == "failed" and (out / MODEL).exists():
-            error.__notes__ = [resume_line(out)]
+            vars(error)["command_advice"] = resume_line(out)
         raise
     if run.history:
         typer.echo(f"{run.status} after round {len(run.history)}: {figures(run.history[-1])}")

@@ -1,10 +1,83 @@
 """`fedspan status`: how a run stands, from its folder alone."""
 
+import json
 import shlex
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Annotated, Any
 
-from orchestrator.runs.files import read_history
+import typer
+
+from orchestrator.cli import options
+from orchestrator.cli.detaching import LOG
+from orchestrator.experiment.files import SAVED
+from orchestrator.runs.files import read_history, read_info
+from orchestrator.runs.liveness import UNDER_WAY, is_live, silence
+
+RECENT_ROUNDS = 20
+EVENTS_SHOWN = 5
+
+
+def status(
+    run: options.Folder,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
+    """Show how far a run is, and whether it is still going."""
+    folder = run.expanduser().absolute()
+    live = is_live(folder)  # first, so that a run that ends just now is not taken for killed
+    info, history = read_info(folder), read_history(folder)
+    state = "killed" if info.get("status") in UNDER_WAY and not live else info.get("status")
+    if as_json:
+        facts = {key: info.get(key) for key in ("rounds", "host", "pid", "error")}
+        latest = history[-1] if history else None
+        summary = {"status": state, "round": len(history), **facts, "latest": latest}
+        typer.echo(json.dumps(summary, indent=2))
+        return
+    lines = [("run", str(folder)), ("status", _state(folder, info, str(state)))]
+    lines += _progress(history, info.get("rounds"), live=live)
+    if info.get("error"):
+        lines.append(("error", info["error"]))
+    if (folder / LOG).exists():
+        lines.append(("log", str(folder / LOG)))
+    if not live and state != "finished":
+        lines.append(("next", resume_line(folder)))
+    for label, text in lines:
+        typer.echo(f"{label:8}{text}".replace("\n", "\n" + " " * 8))
+
+
+def _state(folder: Path, info: dict[str, Any], state: str) -> str:
+    process = f"process {info['pid']} on {info['host']}" if "pid" in info else "its process"
+    seen = f"last sign of life {_duration(silence(folder))} ago"
+    if state == "killed":
+        return f"killed: {process} is gone ({seen})"
+    if state == "starting":
+        return f"starting: {process} is waiting for the sites to answer ({seen})"
+    return f"running: {process} ({seen})" if state == "running" else state
+
+
+def _progress(
+    history: list[dict[str, Any]], rounds: int | None, *, live: bool
+) -> list[tuple[str, str]]:
+    done = f"{len(history)} of {rounds}" if rounds else str(len(history))
+    recent = history[-RECENT_ROUNDS:]
+    if not recent:
+        return [("round", done)]
+    pace = median(record["seconds"] for record in recent)
+    done += f", {pace:.3g} s each"
+    if live and rounds:
+        done += f", about {_duration(pace * (rounds - len(history)))} to go"
+    tested = next((each for each in reversed(history) if each.get("test_loss") is not None), None)
+    shown = tested or history[-1]
+    lines = [("round", done), ("latest", f"round {shown['round']}: {figures(shown)}")]
+    events = [(record["round"], event) for record in recent for event in record.get("events", ())]
+    for number, event in events[-EVENTS_SHOWN:]:
+        lines.append(("event", f"round {number}: {': '.join(map(str, event.values()))}"))
+    return lines
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else str(timedelta(seconds=round(seconds)))
 
 
 def figures(record: dict[str, Any]) -> str:
@@ -19,4 +92,6 @@ def figures(record: dict[str, Any]) -> str:
 def resume_line(folder: Path) -> str:
     rounds = len(read_history(folder))
     saved = "1 round is" if rounds == 1 else f"{rounds} rounds are"
+    if not (folder / SAVED).exists():
+        return f"{saved} saved. Call train again with out={str(folder)!r}, resume=True"
     return f"{saved} saved. Continue with: fedspan resume {shlex.quote(str(folder))}"

@@ -15,7 +15,6 @@ from endpoint_functions.errors import FedspanError
 from endpoint_functions.models import Model, needs
 from endpoint_functions.names import suggestion
 from endpoint_functions.objectives import Objective, as_objective
-from endpoint_functions.stores import describe_store
 from endpoint_functions.training import Training
 from orchestrator import algorithms
 from orchestrator.building import as_model
@@ -36,7 +35,7 @@ def plan_of(experiment: Experiment) -> Plan:
     with _under("on_round"):
         on_round: Any = experiment.on_round and resolve(experiment.on_round)
     return Plan(
-        sites=sites_of(experiment),
+        sites=_sites(experiment),
         model=model_of(experiment.model),
         rounds=experiment.rounds,
         training=_training(Training(), experiment.training, "training")[0],
@@ -56,7 +55,7 @@ def plan_of(experiment: Experiment) -> Plan:
     )
 
 
-def sites_of(experiment: Experiment) -> list[Site]:
+def _sites(experiment: Experiment) -> list[Site]:
     common = _training(Training(), experiment.training, "training")[0]
     shares = _shares(experiment)
     sites = []
@@ -64,11 +63,11 @@ def sites_of(experiment: Experiment) -> list[Site]:
         key = f"sites.{index}"
         clients = _clients(site.data, f"{key}.data", experiment.seed) or next(shares)
         training = _training(common, site.training, f"{key}.training")[1]
-        sites.append(site_of(site, clients if len(clients) > 1 else clients[0], training))
+        sites.append(_site(site, clients if len(clients) > 1 else clients[0], training))
     return sites
 
 
-def site_of(site: SiteTable, data: Any, training: Mapping[str, Any] | None = None) -> Site:
+def _site(site: SiteTable, data: Any, training: Mapping[str, Any]) -> Site:
     options = site.model_dump(exclude={"name", "data", "training"}, exclude_none=True)
     with _under(f"site {site.name!r}"):
         if site.executor is not None:
@@ -76,7 +75,6 @@ def site_of(site: SiteTable, data: Any, training: Mapping[str, Any] | None = Non
             options["executor"] = executor() if callable(executor) else executor
         if site.store is not None:
             options["store"] = resolved(site.store)
-            describe_store(options["store"])  # a password in its URL must not reach the run folder
     return Site(site.name, data, training=training or None, **options)
 
 

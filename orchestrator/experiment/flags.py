@@ -13,7 +13,7 @@ from endpoint_functions.errors import FedspanError
 from orchestrator.endpoints.records import RECORDS
 from orchestrator.experiment.schema import as_sources, as_table, parse
 
-DEMO = {"data": "digits", "rounds": 20, "training": {"lr": 0.1, "batch_size": 8}}
+DEMO = {"data": "digits", "rounds": 15, "training": {"lr": 0.1, "batch_size": 8}}
 CLIENTS_WITHOUT_A_FILE = 10
 LOCAL_SITE = "local"
 

@@ -25,6 +25,7 @@ from orchestrator.runs.files import (
     read_info,
     read_json,
 )
+from orchestrator.runs.liveness import Pulse
 from orchestrator.runs.shelf import Shelf, Stored
 from orchestrator.runs.state import State
 
@@ -54,7 +55,8 @@ class RunFolder:
         self.path = path
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = filelock.FileLock(path / LOCK, timeout=0, thread_local=False)
+            # `fedspan status` may hold it for an instant.
+            self._lock = filelock.FileLock(path / LOCK, timeout=0.2, thread_local=False)
             self._lock.acquire()
         except filelock.Timeout:
             raise FedspanError(
@@ -69,6 +71,7 @@ class RunFolder:
         except BaseException:
             self._lock.release()
             raise
+        self._pulse = Pulse(path)
 
     def _open(self, resume: bool) -> None:
         path = self.path
@@ -143,6 +146,7 @@ class RunFolder:
         write_stream(self.path / MODEL, layout, (stored[name] for stored, name in sources.values()))
 
     def close(self) -> None:
+        self._pulse.stop()
         self._lock.release()
 
 

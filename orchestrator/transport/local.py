@@ -16,6 +16,7 @@ from typing import Any
 import loky
 
 from endpoint_functions import bootstrap
+from orchestrator.limits import affordable_cores
 from orchestrator.transport.channel import WorkerLostError
 
 GRACE_SECONDS = 2.0
@@ -30,8 +31,8 @@ _WORKER_ENVIRONMENT = {
 
 
 def cores() -> int:
-    """The cores that this process may use, under affinity and cgroup limits."""
-    return int(loky.cpu_count())
+    """The cores that this process may use, under affinity, cgroup and process limits."""
+    return min(int(loky.cpu_count()), affordable_cores())
 
 
 def _start_worker(parent: int) -> None:

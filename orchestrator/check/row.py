@@ -1,0 +1,30 @@
+"""What is known of one site."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Row:
+    site: str
+    clients: int
+    state: str = "queued"
+    """queued until a worker answers, then reachable; or failed."""
+    host: str | None = None
+    python: str | None = None
+    torch: str | None = None
+    device: str | None = None
+    device_name: str | None = None
+    workspace: str | None = None
+    free_bytes: int | None = None
+    samples: int | None = None
+    test_samples: int | None = None
+    shape: list[int] | None = None
+    classes: list[str] | None = None
+    step_seconds: float | None = None
+    peak_bytes: int | None = None
+    round_bytes: int | None = None
+    """The model down and the site's update up, uncompressed."""
+    problems: list[str] = field(default_factory=list)
+    """What would stop or spoil a run, each with its next step."""
+    warnings: list[str] = field(default_factory=list)
+    traceback: str = ""

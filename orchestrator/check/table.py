@@ -1,0 +1,112 @@
+"""The table of a check, as text and as HTML."""
+
+import html
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+from rich.filesize import decimal as size
+
+from orchestrator.check.row import Row
+from orchestrator.tracebacks import users_frames
+
+__all__ = ["Findings", "as_html", "as_line", "as_text", "size"]
+
+# A heading, the field of the row, and how to write it.
+COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
+    ("site", "site", str),
+    ("state", "state", str),
+    ("Python", "python", str),
+    ("torch", "torch", str),
+    ("device", "device", str),
+    ("free space", "free_bytes", size),
+    ("clients", "clients", "{:,}".format),
+    ("samples", "samples", "{:,}".format),
+    ("held out", "test_samples", "{:,}".format),
+    ("shape", "shape", lambda shape: "x".join(map(str, shape)) or "scalar"),
+    ("classes", "classes", lambda names: f"{len(names):,}"),
+    ("step", "step_seconds", lambda s: f"{s:.1f} s" if s >= 1 else f"{s * 1000:.1f} ms"),
+    ("peak memory", "peak_bytes", size),
+    ("a round", "round_bytes", size),
+]
+
+
+@dataclass
+class Findings:
+    rows: list[Row]
+    problems: list[str] = field(default_factory=list)
+    """Those that are no one site's."""
+    warnings: list[str] = field(default_factory=list)
+    complete: bool = False
+
+    def all_problems(self) -> list[str]:
+        return [
+            f"site {r.site!r}: {text}" for r in self.rows for text in r.problems
+        ] + self.problems
+
+    def all_warnings(self) -> list[str]:
+        return [
+            f"site {r.site!r}: {text}" for r in self.rows for text in r.warnings
+        ] + self.warnings
+
+    def verdict(self) -> str:
+        if not self.complete:
+            return "Waiting for the sites..."
+        count = len(self.all_problems())
+        return f"Not ready: {count} problem{'s' * (count > 1)}." if count else "Ready to train."
+
+    def notes(self) -> list[tuple[str, str]]:
+        notes = [("Problem", text) for text in self.all_problems()]
+        for row in self.rows:
+            if frames := users_frames(row.traceback):
+                notes.append((f"At site {row.site!r}", f"\n{frames}"))
+        return notes + [("Warning", text) for text in self.all_warnings()]
+
+
+def _cells(row: Row) -> list[str]:
+    values = [(vars(row)[name], write) for _, name, write in COLUMNS]
+    return ["-" if value is None else " ".join(write(value).split()) for value, write in values]
+
+
+def as_line(row: Row) -> str:
+    """One site so far, for a log."""
+    (site, state, *cells), headings = _cells(row), [heading for heading, _, _ in COLUMNS[2:]]
+    known = [f"{h} {cell}" for h, cell in zip(headings, cells, strict=True) if cell != "-"]
+    return f"{site}: {', '.join([state, *known])}" + "".join(f". {each}" for each in row.problems)
+
+
+def as_text(findings: Findings, width: int | None = None) -> str:
+    """Columns that do not fit in `width` go on below, beside the sites' names again."""
+    grid = [[heading for heading, _, _ in COLUMNS], *map(_cells, findings.rows)]
+    names, *columns = (_padded(column) for column in zip(*grid, strict=True))
+    bands = [names]
+    for column in columns:
+        if width and bands[-1] is not names and cell_len(bands[-1][0] + column[0]) - 2 > width:
+            bands.append(names)
+        bands[-1] = [line + cell for line, cell in zip(bands[-1], column, strict=True)]
+    parts = ["\n".join(map(str.rstrip, band)) for band in bands]
+    notes = [f"{kind}: {text}".replace(": \n", ":\n") for kind, text in findings.notes()]
+    return "\n\n".join([*parts, "\n".join([*notes, findings.verdict()])])
+
+
+def _padded(column: Sequence[str]) -> list[str]:
+    widest = max(map(cell_len, column))
+    return [set_cell_size(cell, widest + 2) for cell in column]
+
+
+def as_html(findings: Findings) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    head = line("th", [heading for heading, _, _ in COLUMNS])
+    body = "".join(line("td", _cells(row)) for row in findings.rows)
+    notes = "".join(
+        f'<p style="white-space: pre-wrap"><b>{html.escape(kind)}:</b> {html.escape(text)}</p>'
+        for kind, text in findings.notes()
+    )
+    # Notebooks would typeset whatever stands between two dollar signs.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><table><thead>{head}</thead>'
+        f"<tbody>{body}</tbody></table>{notes}<p><b>{findings.verdict()}</b></p></div>"
+    )

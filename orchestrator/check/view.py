@@ -1,0 +1,70 @@
+"""Showing a check as the sites answer: in place in a terminal or a notebook, else line by line."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from orchestrator.check.table import Findings, as_html, as_line, as_text
+
+Refresh = Callable[[], None]
+
+
+def running_cell() -> int | None:
+    """The number of the notebook cell that is running, or None outside a notebook."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell.execution_count if shell is not None and hasattr(shell, "kernel") else None
+
+
+def showing(findings: Findings) -> AbstractContextManager[Refresh]:
+    if running_cell() is not None:
+        return _in_notebook(findings)
+    console = Console()
+    if sys.stdout.isatty() and not console.is_dumb_terminal:
+        return _in_terminal(findings, console)
+    return _in_log(findings)
+
+
+@contextmanager
+def _in_notebook(findings: Findings) -> Iterator[Refresh]:
+    from IPython.display import display
+
+    def bundle() -> dict[str, str]:
+        return {"text/plain": as_text(findings), "text/html": as_html(findings)}
+
+    shown = bundle()
+    output = display(shown, raw=True, display_id=True)
+
+    def refresh() -> None:
+        nonlocal shown
+        if (now := bundle()) != shown:
+            output.update(shown := now, raw=True)
+
+    yield refresh
+    refresh()
+
+
+@contextmanager
+def _in_terminal(findings: Findings, console: Console) -> Iterator[Refresh]:
+    try:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            yield lambda: live.update(Text(as_text(findings, console.width)), refresh=True)
+    finally:
+        print(as_text(findings, console.width))
+
+
+@contextmanager
+def _in_log(findings: Findings) -> Iterator[Refresh]:
+    said = {row.site: row.state for row in findings.rows}
+
+    def refresh() -> None:
+        for row in findings.rows:
+            if said[row.site] != row.state:
+                said[row.site] = row.state
+                print(as_line(row), file=sys.stderr, flush=True)
+
+    yield refresh
+    print(as_text(findings), flush=True)

@@ -1,0 +1,15 @@
+"""Cutting a site's traceback down to what the user wrote."""
+
+import re
+
+_FRAME = re.compile(r'^  File "(.*)", line \d+.*\n(?:    .*\n)*', re.MULTILINE)
+_NOT_THE_USERS = re.compile(
+    r"/(endpoint_functions|orchestrator|(site|dist)-packages|lib/python[\d.]+)/"
+    r"|^<(frozen|string|fedspan)"
+)
+
+
+def users_frames(traceback: str) -> str:
+    """The frames outside fedspan and installed libraries. Often there are none."""
+    frames = [each[0] for each in _FRAME.finditer(traceback) if not _NOT_THE_USERS.search(each[1])]
+    return "".join(dict.fromkeys(frames)).rstrip()
