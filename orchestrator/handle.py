@@ -1,5 +1,6 @@
 """A run in the background."""
 
+import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -15,10 +16,12 @@ class Handle:
     """What `Federation.start` returns: look at it, `stop` it, or `wait` for its `Run`."""
 
     def __init__(self, launch: Launch, train: Callable[[], Run]) -> None:
-        self._progress, self._stop = launch.progress, launch.stop
+        self._progress, self._stop, self._view = launch.progress, launch.stop, launch.view
         self._result: Future[Run] = Future()
+        # The context tells Jupyter which cell the thread's output belongs to.
+        context = contextvars.copy_context()
         self._thread = threading.Thread(
-            target=self._run, args=[train], name="fedspan-run", daemon=True
+            target=context.run, args=[self._run, train], name="fedspan-run", daemon=True
         )
         self._thread.start()
 
@@ -57,5 +60,11 @@ class Handle:
         self._stop.set()
         return self.wait()
 
+    def _ipython_display_(self) -> None:
+        """Watch the run in this cell too."""
+        if not self._view.show_here():
+            print(self)
+
     def __repr__(self) -> str:
-        return f"<{self.status}: round {len(self.history)} of {self._progress.rounds} in {self.folder}>"
+        rounds = f"{len(self.history)} of {self._progress.rounds} rounds"
+        return f"<{self.status}: {rounds} in {self.folder}>"

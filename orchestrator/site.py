@@ -88,6 +88,11 @@ class Site:
     def _client_name(self, index: int) -> str:
         return f"{self.name}/{index}" if isinstance(self.data, list) else self.name
 
+    def _repr_html_(self) -> str:
+        from orchestrator.runs.pages import sites_card
+
+        return sites_card([self])
+
     def __repr__(self) -> str:
         count = len(self._clients)
         return f"<Site {self.name!r}: {count} client{'s' * (count != 1)} on {self._place}>"

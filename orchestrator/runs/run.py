@@ -1,10 +1,10 @@
 """The result of a training."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -16,7 +16,11 @@ from endpoint_functions.wire.tensors import TensorFile, Tensors
 from orchestrator.building import SCHEMA_ATTRIBUTE, own_copy, rebuild
 from orchestrator.runs.files import CHECKPOINT, CLIENTS, MODEL, read_history, read_info, read_json
 from orchestrator.runs.folder import full_weights, load_state
+from orchestrator.runs.results import Results, flattened
 from orchestrator.runs.shelf import Shelf
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Run:
@@ -52,12 +56,12 @@ class Run:
     @property
     def site_history(self) -> list[Json]:
         """A flat row for each round and site."""
-        return [{"round": r["round"], **site} for r in self.history for site in r["sites"]]
+        return flattened(self.history, "sites")
 
     @property
     def events(self) -> list[Json]:
         """Every retry, absence, failure and notice."""
-        return [{"round": r["round"], **event} for r in self.history for event in r["events"]]
+        return flattened(self.history, "events")
 
     @cached_property
     def model(self) -> nn.Module:
@@ -77,6 +81,40 @@ class Run:
     def models(self) -> Mapping[str, nn.Module]:
         """Each client's own model by name, for personalised algorithms. Built when asked for."""
         return _Models(self)
+
+    def plot(
+        self, kind: str = "curves", *, metric: str | None = None, x: str | None = None
+    ) -> "Figure":
+        """Draw the "curves", "timeline", "labels", "clients" or "collaboration".
+
+        `metric` is a key of the history, or of `clients`. `x` is "round", "time" or "bytes".
+        """
+        from orchestrator.runs.plots import plot
+
+        return plot(self._results, kind, metric=metric, x=x).shown_with_its_cell()
+
+    @staticmethod
+    def compare(
+        runs: "Mapping[str, Run] | Iterable[Run]", *, metric: str | None = None, x: str = "round"
+    ) -> "Figure":
+        """Draw several runs' curves together, under their keys or else their folders' names."""
+        from orchestrator.runs.plots import compare
+
+        given = runs.values() if isinstance(runs, Mapping) else runs
+        listed = list(given) if isinstance(given, Iterable) else []
+        if not listed or not all(isinstance(run, Run) for run in listed):
+            raise FedspanError("compare takes a list of runs, or a dict of them by name")
+        names = list(map(str, runs)) if isinstance(runs, Mapping) else None
+        return compare([run._results for run in listed], names, metric, x).shown_with_its_cell()
+
+    @property
+    def _results(self) -> Results:
+        return Results(self.folder, self._info, self.history, self.clients)
+
+    def _repr_html_(self) -> str:
+        from orchestrator.runs.pages import run_card
+
+        return run_card(self._results)
 
     def __repr__(self) -> str:
         return f"<Run {str(self.folder)!r}: {self.status}, {len(self.history)} rounds>"

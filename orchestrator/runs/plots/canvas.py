@@ -1,0 +1,108 @@
+"""What the plots share: a figure that needs no display, its look, and labels that stay text."""
+
+import io
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from endpoint_functions.errors import FedspanError, suggestion
+from orchestrator.runs.kernel import kernel_shell, publish
+from orchestrator.runs.wording import Row, is_share, metrics_in, printable
+
+WIDTH = 9.0
+MOST_TICKS = 40
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+PALETTE = [colormaps["tab20"](index) for index in (*range(0, 20, 2), *range(1, 20, 2))]
+_DPI = 90
+
+_unshown: list["Plot"] = []
+
+
+class NothingToPlotError(FedspanError):
+    """The run lacks what this plot shows."""
+
+
+class Plot(Figure):
+    """A figure that pyplot does not know, so no window opens and nothing keeps it alive.
+
+    A notebook shows it once: where it is displayed, or else when its cell ends.
+    """
+
+    def shown_with_its_cell(self) -> "Plot":
+        if shell := kernel_shell():
+            _unshown.append(self)
+            shell.events.register("post_execute", _show_the_rest)  # a second time changes nothing
+        return self
+
+    def _ipython_display_(self) -> None:
+        if self in _unshown:
+            while (earlier := _unshown.pop(0)) is not self:
+                earlier._publish()
+        self._publish()
+
+    def _publish(self) -> None:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=2 * _DPI)
+        publish(
+            {"image/png": image.getvalue(), "text/plain": repr(self)},
+            metadata={"image/png": {"width": round(self.get_figwidth() * _DPI)}},
+        )
+
+
+def _show_the_rest() -> None:
+    while _unshown:
+        _unshown.pop(0)._publish()
+
+
+def new_plot(height: float, columns: int = 1, width: float = WIDTH) -> tuple[Plot, list[Axes]]:
+    figure = Plot(figsize=(width, height), layout="constrained")
+    panels = [figure.add_subplot(1, columns, index + 1) for index in range(columns)]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[["left", "bottom"]].set_color("#999999")
+        axes.tick_params(labelsize=9, color="#999999")
+        axes.set_axisbelow(True)
+    return figure, panels
+
+
+def set_title(axes: Axes, text: str) -> None:
+    axes.set_title(text, loc="left", fontsize=11, fontweight="bold", **AS_TEXT)
+
+
+def measure_in(axes: Axes, metric: str) -> None:
+    axes.grid(axis="y", alpha=0.3)
+    if is_share(metric):
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def name_ticks(axis: Axis, names: Sequence[str], **style: Any) -> None:
+    """Name the positions 0, 1, 2..., or every few of them if there are many."""
+    positions = range(0, len(names), math.ceil(len(names) / MOST_TICKS))
+    axis.set_ticks(positions, [printable(names[i], 24) for i in positions], **AS_TEXT, **style)
+    axis.set_tick_params(length=0)
+
+
+def add_legend(owner: Axes | Figure, entries: Iterable[tuple[Artist, str]], **place: Any) -> None:
+    artists, names = zip(*entries, strict=True)
+    # Names go in afterwards, because matplotlib drops those that begin with an underscore.
+    legend = owner.legend(artists, ["name"] * len(names), frameon=False, fontsize=9, **place)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=printable(name, 40), **AS_TEXT)
+
+
+def check_metric(metric: str, rows: Iterable[Row]) -> None:
+    if metric not in (known := metrics_in(rows)):
+        raise FedspanError(f"there is no metric {metric!r}. {suggestion(str(metric), known)}")
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    if seconds > 3 * 3600:
+        return "hours", 3600
+    return ("minutes", 60) if seconds > 300 else ("seconds", 1)

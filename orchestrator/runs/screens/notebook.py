@@ -1,0 +1,46 @@
+"""One output that updates itself, for Jupyter. It needs no widgets."""
+
+import uuid
+
+from orchestrator.runs.kernel import kernel_shell, publish
+from orchestrator.runs.pages import live_card
+from orchestrator.runs.scene import Scene
+from orchestrator.runs.screens.base import Screen
+from orchestrator.runs.wording import latest, printable, title
+
+
+class NotebookScreen(Screen):
+    """Updates go by the output's id, so they find their cell whichever one is running."""
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._id, self._cell = uuid.uuid4().hex, None
+        self.show_here()
+
+    def show_here(self) -> bool:
+        # Each execution has its own result object, and the count of executions moves too early.
+        cell = kernel_shell().displayhook.exec_result
+        if cell is None or cell is not self._cell:
+            self._cell, ended = cell, self.scene.ended
+            publish(self._bundle(), display_id=self._id)
+            if ended != self.scene.ended:  # the last update may have passed this output by
+                self.draw()
+        return True
+
+    def draw(self) -> None:
+        publish(self._bundle(), display_id=self._id, update=True)
+
+    def warn(self, text: str) -> None:
+        """The card lists the scene's warnings."""
+
+    def close(self) -> None:
+        self.draw()
+
+    def _bundle(self) -> dict[str, str]:
+        scene, progress = self.scene, self.scene.progress
+        figures = [f"{title(key)} {text}" for key, text in latest(progress.history).items()]
+        summary = ", ".join([f"{progress.status}: {scene.position}", *figures])
+        return {
+            "text/html": live_card(scene),
+            "text/plain": printable(f"{summary}\nrun folder: {progress.folder}"),
+        }

@@ -1,0 +1,92 @@
+"""Figures and names as people read them, the same in every view."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeGuard
+
+Row = Mapping[str, Any]
+
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+# Where an objective reports one of these, it says more than the others.
+_TELLING = ("test_perplexity", "test_mean_iou", "test_f1")
+
+
+def printable(value: object, longest: int = 20_000) -> str:
+    """Text that cannot drive a terminal or reorder what follows it."""
+    text = str(value)
+    return _UNPRINTABLE.sub("?", text if len(text) <= longest else f"{text[: longest - 1]}…")
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.{2 if seconds < 1 else 1}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60:02} min"
+    return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+
+
+def byte_unit(count: float) -> tuple[str, int]:
+    units = ("B", "kB", "MB", "GB", "TB")
+    power = sum(count >= 1000**each for each in range(1, len(units)))
+    return units[power], 1000**power
+
+
+def size(count: float) -> str:
+    unit, scale = byte_unit(count)
+    return f"{count / scale:.{0 if scale == 1 else 1}f} {unit}"
+
+
+def is_share(metric: str) -> bool:
+    return metric.endswith("accuracy")
+
+
+def title(metric: str) -> str:
+    return printable(metric.replace("_", " "), 40)
+
+
+def figure(metric: str, value: object) -> str:
+    if not is_number(value):
+        return ""
+    if is_share(metric):
+        return f"{value:.1%}"
+    return f"{value:,.0f}" if isinstance(value, int) or 1000 <= value < 1e7 else f"{value:#.4g}"
+
+
+def metrics_in(rows: Iterable[Row]) -> list[str]:
+    """The keys that hold a number in some row."""
+    return list({key: None for row in rows for key, each in row.items() if is_number(each)})
+
+
+def main_metric(rows: Sequence[Row]) -> str | None:
+    """What to show beside the loss: the objective's first other metric."""
+    tested = next((row for row in reversed(rows) if row.get("test_samples")), {})
+    others = [
+        key
+        for key in metrics_in([tested])
+        if key.startswith("test_") and key not in ("test_loss", "test_samples")
+    ]
+    return next((key for key in (*_TELLING, *others) if key in others), None)
+
+
+def shown_metrics(history: Sequence[Row]) -> list[str]:
+    return ["train_loss", "test_loss", *filter(None, [main_metric(history)])]
+
+
+def latest(history: Sequence[Row]) -> dict[str, str]:
+    """The last known value of each shown metric, in words."""
+    values = {
+        metric: next((row[metric] for row in reversed(history) if row.get(metric) is not None), "")
+        for metric in shown_metrics(history)
+    }
+    return {metric: figure(metric, value) for metric, value in values.items() if value != ""}
