@@ -119,7 +119,7 @@ class Connection:
             one_a_gpu = member.site._is_local and member.training.processes == 1
             member.transport.workers = hello.gpus if one_a_gpu else 1
         _check_python(member, package)
-        return self.dispatcher.send_to(member, Order(kind="survey", deadline=10**9))
+        return self.dispatcher.send_to(member, Order(kind="survey"))
 
     def _take_survey(self, flight: Flight) -> None:
         self.dispatcher.drop(flight)

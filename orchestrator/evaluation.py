@@ -1,8 +1,9 @@
 """Measuring a model: at the sites on their held-out data, or here on `test=`."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,11 +22,12 @@ from endpoint_functions.wire.tensors import Tensors
 from orchestrator.building import SCHEMA_ATTRIBUTE, build, own_copy
 from orchestrator.connection import Connection, shelve_weights
 from orchestrator.flights import Errand, Order
-from orchestrator.outcomes import Outcome
-from orchestrator.replies import blamed, failure_of
+from orchestrator.outcomes import AbsentError, Outcome
+from orchestrator.replies import SiteError, blamed, failure_of
 from orchestrator.roster import Member
-from orchestrator.runs.record import prefixed
-from orchestrator.schedules.base import TWELVE_HOURS
+from orchestrator.runs.progress import log
+from orchestrator.runs.record import Record, prefixed
+from orchestrator.schedules.base import TWELVE_HOURS, Schedule, Tally
 from orchestrator.threads import torch_threads
 
 CPU = torch.device("cpu")
@@ -43,6 +45,25 @@ class Evaluation:
     metrics: Json
     by_site: dict[Member, Json]
     by_client: dict[int, Json]
+
+    @property
+    def failures(self) -> list[SiteError]:
+        return [error for each in self.outcomes for error in each.failures.values()]
+
+    def enter(self, record: Record) -> None:
+        """Put it in a round's record. An error at every site is a fault in the code, and raises."""
+        for outcome in self.outcomes:
+            record.add_costs(outcome)
+        if failures := self.failures:
+            error = failure_of(f"the evaluation of round {record.round} failed", failures)
+            if not self.metrics and not any(isinstance(each, AbsentError) for each in failures):
+                raise error
+            log.warning("%s", error)
+        record.values |= self.metrics
+        for member, metrics in self.by_site.items():
+            record.site(member).update(
+                {k: v for k, v in metrics.items() if not isinstance(v, list)}
+            )
 
 
 def merge_counts(objective: Objective, outcomes: Sequence[Outcome], prefix: str) -> Evaluation:
@@ -66,21 +87,43 @@ def merge_counts(objective: Objective, outcomes: Sequence[Outcome], prefix: str)
     return evaluation
 
 
+def who_evaluates(
+    connection: Connection, tally: Tally, schedule: Schedule, *, last: bool
+) -> dict[Member, float]:
+    """The sites to ask after a round, with the seconds to wait for each.
+
+    A site whose workers are all training would hold the others up, so it is asked only after the
+    last round, and then waited for about as long as a task has been seen to take.
+    """
+    roster, dispatcher = connection.roster, connection.dispatcher
+    absent = {roster.member_of(c) for c, e in tally.failures.items() if isinstance(e, AbsentError)}
+    present = [each for each in roster.members if each not in absent and each.has_test_data]
+    tasks = Counter(flight.member for flight in dispatcher.flights)
+    answered = {roster.member_of(client) for client in tally.accepted}
+    ready = [each for each in present if tasks[each] < each.workers] or [
+        each for each in present if each in answered
+    ]
+    brief = min(schedule.deadline, 5 + 2 * dispatcher.longest)
+    return {
+        each: schedule.deadline if each in ready else brief
+        for each in present
+        if last or each in ready
+    }
+
+
 def at_sites(
     connection: Connection,
-    members: Sequence[Member],
+    deadlines: Mapping[Member, float],
     order: Order,
     objective: Objective,
     errand: Callable[[int], Errand] = lambda _: Errand(),
 ) -> Evaluation:
-    work = [
-        (client, errand(client))
-        for member in members
-        for position, client in enumerate(member.clients)
-        if member.survey is None or member.survey.test[position]
-    ]
-    outcomes = connection.gather(connection.dispatcher.send(order, work))
-    return merge_counts(objective, outcomes, "test")
+    flights = []
+    for member, deadline in deadlines.items():
+        sizes = member.survey.test if member.survey else [1] * len(member.clients)
+        work = [(c, errand(c)) for c, size in zip(member.clients, sizes, strict=True) if size]
+        flights += connection.dispatcher.send(replace(order, deadline=deadline), work)
+    return merge_counts(objective, connection.gather(flights), "test")
 
 
 def evaluate_once(connection: Connection, model: Any) -> Json:
@@ -99,9 +142,10 @@ def evaluate_once(connection: Connection, model: Any) -> Json:
     job = Job(module, Partition.of(module, Learner().kept), Learner(), schema, seed=0)
     weights, frozen = shelve_weights(job, connection.shelf)
     connection.install(job, frozen, source=model)
-    order = Order(kind="evaluate", groups={"model": weights.blob}, deadline=TWELVE_HOURS)
-    evaluation = at_sites(connection, members, order, connection.objective.prepared(schema, CPU))
-    if failures := [error for each in evaluation.outcomes for error in each.failures.values()]:
+    order = Order(kind="evaluate", groups={"model": weights.blob})
+    deadlines = dict.fromkeys(members, TWELVE_HOURS)
+    evaluation = at_sites(connection, deadlines, order, connection.objective.prepared(schema, CPU))
+    if failures := evaluation.failures:
         raise failure_of("the evaluation failed", failures)
     sites = [{"site": member.name, **metrics} for member, metrics in evaluation.by_site.items()]
     return {**evaluation.metrics, "sites": sites}

@@ -30,7 +30,7 @@ class Order:
     sends: Mapping[str, str] = field(default_factory=dict)
     single: bool = False
     compression: str | None = None
-    deadline: float
+    deadline: float = 1e9
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ class Dispatcher:
         self.flights: list[Flight] = []
         self.behind: set[Member] = set()
         """Sites that may still be at a task that was given up."""
+        self.longest = 0.0
+        """The most seconds that an answered task has taken."""
         self.setup: dict[str, Blob] = {}
         self.partition: Partition | None = None
         self.pointers: Mapping[int, str] = {}
@@ -99,7 +101,12 @@ class Dispatcher:
         ahead = [
             f for f in self.flights if f.member is member and f.task.kind == order.kind == "train"
         ]
-        builds_on = {c: f for f in ahead if f.task.round < order.round for c in f.clients}
+        builds_on = {
+            client: flight
+            for flight in ahead
+            for client in flight.clients
+            if flight.task.round < order.round and self._roster.size(client) != 0
+        }
         before = {builds_on[client] for client, _ in work if client in builds_on}
 
         def assign(client: int, errand: Errand) -> Assignment:
@@ -172,6 +179,7 @@ class Dispatcher:
             self.behind.add(flight.member)
         else:
             self.behind.discard(flight.member)
+            self.longest = max(self.longest, flight.seconds)
         self.flights.remove(flight)
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from endpoint_functions.job import Job
 from endpoint_functions.wire.messages import Json
 from orchestrator.connection import Connection
-from orchestrator.evaluation import CPU, CentralTest, at_sites, merge_counts
-from orchestrator.flights import Errand, Flight
-from orchestrator.outcomes import AbsentError, Outcome
+from orchestrator.evaluation import CPU, CentralTest, at_sites, merge_counts, who_evaluates
+from orchestrator.flights import Errand, Flight, Order
+from orchestrator.outcomes import Outcome
 from orchestrator.plan import Plan
 from orchestrator.replies import failure_of
 from orchestrator.runs.folder import RunFolder
@@ -177,39 +177,16 @@ class Loop:
         if self._test:
             record.values |= self._test.metrics(state.model)
             return
-        absent = {
-            self._roster.member_of(c)
-            for c, e in tally.failures.items()
-            if isinstance(e, AbsentError)
-        }
-        present = [m for m in self._roster.members if m not in absent and m.has_test_data]
-        # A site whose workers are all training would make the others wait for it.
-        busy = [flight.member for flight in self._dispatcher.flights]
-        last = record.round == self._plan.rounds
-        free = [member for member in present if last or busy.count(member) < member.workers]
-        if last:
-            for flight in list(self._dispatcher.flights):
-                self._dispatcher.drop(flight)
         evaluation = at_sites(
             self._connection,
-            free or present,
-            self.server.evaluation_order(state),
+            who_evaluates(
+                self._connection, tally, self._schedule, last=state.round == self._plan.rounds
+            ),
+            Order(kind="evaluate", round=state.round, groups={"model": state.model.blob}),
             self._objective,
             lambda client: Errand(groups=self.server.groups_for(client)),
         )
-        failures = [error for each in evaluation.outcomes for error in each.failures.values()]
-        for outcome in evaluation.outcomes:
-            record.add_costs(outcome)
-        if failures:
-            error = failure_of(f"the evaluation of round {record.round} failed", failures)
-            if not evaluation.metrics and not any(isinstance(e, AbsentError) for e in failures):
-                raise error
-            log.warning("%s", error)
-        record.values |= evaluation.metrics
-        for member, metrics in evaluation.by_site.items():
-            record.site(member).update(
-                {k: v for k, v in metrics.items() if not isinstance(v, list)}
-            )
+        evaluation.enter(record)
         self.client_metrics |= evaluation.by_client
 
     def _with_best(self, state: State, record: Record) -> State:

@@ -68,7 +68,10 @@ class Server:
         return stamped(self._round.number, digest(self._lineage, self._folded, next(self._serial)))
 
     def _keep(self, tensors: Tensors) -> Stored:
-        return tensors if isinstance(tensors, Stored) else self._shelf.put(self._name(), tensors)
+        # Under a reply's name, which has dots, its site holds the patch and not these tensors.
+        if isinstance(tensors, Stored) and "." not in tensors.blob.name:
+            return tensors
+        return self._shelf.put(self._name(), tensors)
 
     def order(self, number: int, model: Stored) -> Order:
         algorithm = self._algorithm
@@ -86,11 +89,6 @@ class Server:
             # A task that is sent ahead waits for the one before it.
             deadline=self._plan.schedule.deadline * (1 + algorithm.lookahead),
         )
-
-    def evaluation_order(self, state: State) -> Order:
-        groups = {"model": state.model.blob}
-        deadline = self._plan.schedule.deadline
-        return Order(kind="evaluate", round=state.round, groups=groups, deadline=deadline)
 
     def groups_for(self, client: int) -> dict[str, Blob]:
         return self._blobs(self._algorithm.send(self._round, client))

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The endpoint starts its workers by the names of their programs.
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test test-quick test-cuda lint bench bench-gpu debian
+
+$(VENV)/.base: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(VENV)/.base
+	$(BIN)/fedspan run
+
+debian:
+	tests/install-debian-packages
+
+# The tests with real services mostly wait, so they run beside the others, in a network of their own.
+test: $(VENV)/.dev debian
+	tests/services/isolated $(BIN)/pytest -q -m services -p no:cacheprovider > $(VENV)/services.log 2>&1 & \
+	services=$$!; \
+	$(BIN)/pytest -q -m "not services" -n 2 --dist loadfile; others=$$?; \
+	wait $$services; services=$$?; \
+	cat $(VENV)/services.log; \
+	test $$others = 0 && test $$services = 0
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -q -m "not services and not slow" -n 2 --dist loadfile
+
+test-cuda: $(VENV)/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU here')"
+	$(BIN)/pytest -q -m cuda
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev debian
+	$(BIN)/python -m benchmarks.speed
+
+bench-gpu: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu
