@@ -209,10 +209,13 @@ def _describe(record: Record) -> dict[str, Any]:
 
 
 def _introduction(record: Record) -> str:
-    fields = {"data": "/path/at/this/site", "endpoint": record.id}
-    if record.options and record.options.identity:
-        fields["identity"] = record.options.identity
-    arguments = ", ".join(f'{key}="{value}"' for key, value in fields.items())
+    fields = {"data": '"/path/at/this/site"', "endpoint": f'"{record.id}"'}
+    if options := record.options:
+        if options.identity:
+            fields["identity"] = f'"{options.identity}"'
+        if (workers := options.nodes * options.workers_per_node) > 1:
+            fields["workers"] = str(workers)
+    arguments = ", ".join(f"{key}={value}" for key, value in fields.items())
     state = f"is running on {record.host} as" if record.options else "names"
     return "\n".join(
         [
@@ -224,6 +227,6 @@ def _introduction(record: Record) -> str:
             "In an experiment file:",
             "    [[sites]]",
             f'    name = "{record.name}"',
-            *(f'    {key} = "{value}"' for key, value in fields.items()),
+            *(f"    {key} = {value}" for key, value in fields.items()),
         ]
     )

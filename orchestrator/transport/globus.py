@@ -137,8 +137,7 @@ class GlobusChannel:
                 _settle(call.future, type(error)(*error.args))
             return
         with self._changed:
-            if not self._open:
-                self._heard_at = self._checked_at = time.monotonic()
+            self._heard_at = time.monotonic()
             self._open.update(zip(tasks, (call.future for call in calls), strict=True))
             early, self._early = self._early or {}, None
         for task, (failed, text) in early.items():
@@ -146,7 +145,10 @@ class GlobusChannel:
         if self._closed.is_set():
             self.close()
         elif self._listener.ident is None:
-            self._listener.start()  # the first submit has made the queue
+            try:
+                self._listener.start()  # the first submit has made the queue
+            except RuntimeError:  # a login node's limit on threads; polling does without
+                self._listener.deaf = True
 
     def _take_batch(self) -> list[_Call]:
         calls: list[_Call] = []
@@ -182,8 +184,7 @@ class GlobusChannel:
         with contextlib.suppress(FedspanError):
             if missed:
                 self._fetch(tasks)
-            affordable = quiet > _LONGEST_CHECK_SECONDS or self._pacer.delay() == 0
-            due = quiet >= _FIRST_CHECK_SECONDS and affordable
+            due = quiet >= _FIRST_CHECK_SECONDS and self._pacer.delay() == 0  # tasks go first
             if self._open and due and self._service.is_offline():
                 self._fetch(tasks)
                 with self._changed:

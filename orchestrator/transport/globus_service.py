@@ -103,10 +103,11 @@ class Service:
         with self._request() as client:
             # Client's own methods unpickle results, and keep every one for ever.
             statuses = client._compute_web_client.v2.get_task_batch(tasks)["results"]
+            texts = {"success": "result", "failed": "exception"}
             return {
-                task: ("result" not in status, status.get("result") or status.get("exception", ""))
+                task: (status["status"] == "failed", str(status.get(texts[status["status"]])))
                 for task, status in statuses.items()
-                if status.get("status") in ("success", "failed")
+                if status.get("status") in texts
             }
 
     def result_queues(self, renew: bool) -> dict[str, str]:
@@ -126,16 +127,19 @@ class Service:
             self._client = self._client or self._connect()
             yield self._client
         except Exception as error:
-            if isinstance(error, globus_sdk.GlobusAPIError) and error.http_status == 429:
+            status = error.http_status if isinstance(error, globus_sdk.GlobusAPIError) else None
+            if status == 429:
                 self._account.pacer.back_off()
+            elif status == 401 or isinstance(error, globus_sdk.AuthAPIError):
+                self._account.authorizer = self._client = None  # so that a new login takes effect
             # Not chained: the SDK's exceptions hold the request, with its token.
             raise request_failure(error, self._endpoint, self._who) from None
 
     def _connect(self) -> Client:
         account = self._account
         with account.lock:
-            account.authorizer = account.authorizer or authorizer_for(account.credentials)
-        paced = _PacedAuthorizer(account.authorizer, account.pacer, self._closed)
+            inner = account.authorizer = account.authorizer or authorizer_for(account.credentials)
+        paced = _PacedAuthorizer(inner, account.pacer, self._closed)
         client = Client(authorizer=paced, do_version_check=False)
         for web in (client._compute_web_client.v2, client._compute_web_client.v3):
             # One retry renews a token or a stale socket. The rest are the caller's to count.

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import zipfile
 
 from endpoint_functions.bootstrap import digest
@@ -19,6 +20,16 @@ def handle(request, workspace, settings):
     return {"echo": request.get("echo"), "environment": request.get("env") and dict(os.environ)}
 """
 FILES = {"endpoint_functions/__init__.py": b"", "endpoint_functions/entry.py": ENTRY}
+
+
+class Attack:
+    """Unpickling this makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
 
 
 def scripted(**request):

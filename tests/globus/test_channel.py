@@ -13,7 +13,7 @@ from endpoint_functions.errors import BadReplyError, FedspanError
 from orchestrator.endpoints import identities
 from orchestrator.transport.channel import UnreachableError
 from orchestrator.transport.globus import GlobusChannel
-from tests.globus.scripted import scripted
+from tests.globus.scripted import Attack, scripted
 from tests.services import credentials, wait_for
 
 pytestmark = [pytest.mark.services, pytest.mark.slow]
@@ -64,14 +64,6 @@ def test_workers_have_one_thread_the_registered_workspace_and_no_secret(channel,
     assert variables["OMP_NUM_THREADS"] == "1"
     assert variables["FEDSPAN_WORKSPACE"] == str(endpoints[0].workspace)
     assert credentials()[1] not in str(variables)
-
-
-class Attack:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 @pytest.mark.parametrize("by_https", [False, True])

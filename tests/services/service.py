@@ -26,7 +26,7 @@ class Service:
 
     def traffic(self):
         """Counts since `reset`: requests, submits, tasks, results, bytes_down (toward sites),
-        bytes_up, rate_refusals, size_refusals, and watched (messages that held a watched text).
+        bytes_up, rate_refusals, size_refusals, offline_refusals, and watched (see `reset`).
         """
         return Counter(self._ask("GET", "traffic"))
 
@@ -48,9 +48,8 @@ class Service:
     def start_rabbitmq(self):
         self.broker.enter_context(rabbitmq(self.folder / "rabbitmq"))
 
-    def restart_rabbitmq(self):
+    def stop_rabbitmq(self):
         self.broker.close()
-        self.start_rabbitmq()
 
     def _ask(self, method, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", 5000, timeout=60)

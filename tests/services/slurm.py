@@ -35,7 +35,7 @@ PartitionName={partition} Nodes=ALL Default=YES MaxTime=04:00:00 State=UP
 """
 
 
-def slurm(*command):
+def slurm_says(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
@@ -60,8 +60,8 @@ def slurm_cluster(folder):
     munged += [f"--{kind}-file={folder}/munge.{kind}" for kind in ("pid", "seed", "log")]
     servers = [
         (munged, (folder / "munge").exists),
-        (["slurmctld", "-D"], lambda: "UP" in slurm("scontrol", "ping")),
-        (["slurmd", "-D"], lambda: slurm("sinfo", "--noheader", "--format=%t") == "idle"),
+        (["slurmctld", "-D"], lambda: "UP" in slurm_says("scontrol", "ping")),
+        (["slurmd", "-D"], lambda: slurm_says("sinfo", "--noheader", "--format=%t") == "idle"),
     ]
     with environment(SLURM_CONF=folder / "slurm.conf"), ExitStack() as running:
         for command, ready in servers:
@@ -69,4 +69,4 @@ def slurm_cluster(folder):
         try:
             yield
         finally:
-            slurm("scancel", f"--partition={PARTITION}")
+            slurm_says("scancel", f"--partition={PARTITION}")

@@ -100,6 +100,7 @@ class Compute:
         if self.refusals:
             raise Refusal(*self.refusals.popleft(), "Refused at a test's request")
         if self.endpoint_status(caller, None, endpoint)["status"] != "online":
+            self.traffic["offline_refusals"] += 1
             raise Refusal(422, "ENDPOINT_NOT_ONLINE", f"Endpoint {endpoint} is not online")
         for function in body["tasks"]:
             if self.functions.get(function, [None])[0] != caller:
