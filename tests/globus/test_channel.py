@@ -11,10 +11,11 @@ from globus_compute_sdk.serialize import ComputeSerializer
 
 from endpoint_functions.errors import BadReplyError, FedspanError
 from orchestrator.endpoints import identities
+from orchestrator.endpoints.template import TEMPLATE
 from orchestrator.transport.channel import UnreachableError
 from orchestrator.transport.globus import GlobusChannel
 from tests.globus.scripted import Attack, scripted
-from tests.services import credentials, wait_for
+from tests.services import credentials, started_endpoints, wait_for
 
 pytestmark = [pytest.mark.services, pytest.mark.slow]
 SECONDS = 120
@@ -122,6 +123,23 @@ def test_each_reason_for_a_refusal_has_its_own_next_step(connect, endpoints, mon
         assert type(error) is FedspanError
         assert words in str(error)
         assert "revoked" not in str(error)
+
+
+def test_endpoint_config_fills_a_template_and_a_failing_job_says_why(connect, service):
+    options = ["--setup", "echo no module named VARIABLE >&2; exit 3"]
+    with started_endpoints(service, "facility", options=options) as (facility,):
+        template = facility.folder / TEMPLATE
+        template.write_text(template.read_text().replace("VARIABLE", "{{ module }}"))
+        error = failure(connect(facility.id, endpoint_config={"module": "cuda-99"}))
+        assert type(error) is FedspanError
+        assert "no module named cuda-99" in str(error)
+        assert "--setup" in str(error)
+
+        facility.stop()
+        wait_for(lambda: service.status(facility.id) == "offline", "the last heartbeat")
+        error = failure(connect(facility.id))
+        assert type(error) is UnreachableError
+        assert "fedspan endpoint start" in str(error)
 
 
 def test_closing_fails_open_calls_and_leaves_no_thread(channel, tmp_path):

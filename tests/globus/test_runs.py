@@ -118,8 +118,9 @@ def test_python_exits_while_a_remote_task_still_runs(endpoints, tmp_path):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=interrupt, daemon=True).start()
         federation = Federation([Site("a", Samples(0), endpoint=sys.argv[1])])
+        training, out = Training(loop=loop), loop.folder / "run"
         try:
-            federation.train(linear(), rounds=1, training=Training(loop=loop), out=loop.folder / "r")
+            federation.train(linear(), rounds=1, training=training, out=out)
         except KeyboardInterrupt:
             sys.exit(7)
     """
