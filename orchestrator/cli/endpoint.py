@@ -189,7 +189,8 @@ def _options(record: Record | None, given: dict[str, Any]) -> Options:
     # An empty value clears an option.
     cleared = {key: None for key in ("account", "partition", "interface") if given.get(key) == ""}
     lines = {key: list(filter(None, given[key])) for key in ("setup", "directives") if key in given}
-    return replace(kept, **(given | cleared | lines))
+    changes: dict[str, Any] = {**given, **cleared, **lines}
+    return replace(kept, **changes)
 
 
 def _describe(record: Record) -> dict[str, Any]:

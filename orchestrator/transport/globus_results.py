@@ -66,6 +66,9 @@ class Listener(threading.Thread):
                 hang_up()
             connection.ioloop.call_later(0.2, watch_for_close)
 
+        def open_channel(_: object) -> None:
+            connection.channel(on_open_callback=consume)
+
         def consume(channel: Channel) -> None:
             channel.add_on_close_callback(hang_up)
             channel.add_on_cancel_callback(hang_up)
@@ -73,7 +76,7 @@ class Listener(threading.Thread):
 
         connection = pika.SelectConnection(
             parameters,
-            on_open_callback=lambda opened: opened.channel(on_open_callback=consume),
+            on_open_callback=open_channel,
             on_open_error_callback=stop,
             on_close_callback=stop,
         )
