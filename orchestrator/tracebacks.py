@@ -5,7 +5,7 @@ import re
 _FRAME = re.compile(r'^  File "(.*)", line \d+.*\n(?:    .*\n)*', re.MULTILINE)
 _NOT_THE_USERS = re.compile(
     r"/(endpoint_functions|orchestrator|(site|dist)-packages|lib/python[\d.]+)/"
-    r"|^<(frozen|string|fedspan)"
+    r"|^<|^fedspan-bootstrap$"
 )
 
 

@@ -13,7 +13,7 @@ app = typer.Typer(help="Fetch data sets and pretrained weights ahead.", no_args_
 @app.command()
 def stage(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[DATA_SET]...", help="Such as CIFAR10.")
+        list[str] | None, typer.Argument(metavar="DATA_SET", help="Such as CIFAR10.")
     ] = None,
     models: Annotated[
         list[str] | None, typer.Option("--model", help="A model whose weights to fetch. Repeats.")

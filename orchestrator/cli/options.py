@@ -12,7 +12,7 @@ def _option(text: str, *flags: str, metavar: str | None = None) -> Any:
 
 File = Annotated[
     Path | None,
-    typer.Argument(metavar="[EXPERIMENT.toml]", help="Flags override what the file says."),
+    typer.Argument(metavar="EXPERIMENT.toml", help="Flags override what the file says."),
 ]
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
 
@@ -23,7 +23,8 @@ Partition = Annotated[
     str | None, _option("iid, dirichlet:A, classes:K, shards:K, quantity:A or column:NAME.")
 ]
 Endpoints = Annotated[
-    list[str] | None, _option("A name or UUID. Repeats, and the clients are shared.", "--endpoint")
+    list[str] | None,
+    _option("Repeats, and the clients are shared.", "--endpoint", metavar="NAME|UUID"),
 ]
 
 ModelName = Annotated[str | None, _option("A name such as lenet or resnet18, or file.py:name.")]

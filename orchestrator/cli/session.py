@@ -15,7 +15,7 @@ from orchestrator.experiment.building import plan_of
 from orchestrator.experiment.files import SAVED, read_experiment, read_saved, saved_form
 from orchestrator.federation import Federation
 from orchestrator.plan import Plan
-from orchestrator.runs.files import MODEL, read_info
+from orchestrator.runs.files import CHECKPOINT, MODEL, read_info, read_json
 from orchestrator.runs.folder import RunFolder, new_folder
 
 
@@ -81,8 +81,9 @@ def train(federation: Federation, plan: Plan, out: Path, *, resume: bool) -> Non
             vars(error)["command_advice"] = resume_line(out)
         raise
     if run.history:
-        typer.echo(f"{run.status} after round {len(run.history)}: {figures(run.history[-1])}")
-    typer.echo(f"The model is in {out / MODEL}")
+        kept = (plan.patience and read_json(out / CHECKPOINT)["best_round"]) or len(run.history)
+        typer.echo(f"The model of round {kept} is in {out / MODEL}")
+        typer.echo(figures(run.history[kept - 1]))
 
 
 @contextlib.contextmanager

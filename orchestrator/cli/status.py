@@ -72,7 +72,7 @@ def _progress(
     lines = [("round", done), ("latest", f"round {shown['round']}: {figures(shown)}")]
     events = [(record["round"], event) for record in recent for event in record.get("events", ())]
     for number, event in events[-EVENTS_SHOWN:]:
-        lines.append(("event", f"round {number}: {': '.join(map(str, event.values()))}"))
+        lines.append(("event", f"round {number}: {event['message']}"))
     return lines
 
 

@@ -16,7 +16,7 @@ from endpoint_functions.models import Model, needs
 from endpoint_functions.names import suggestion
 from endpoint_functions.objectives import Objective, as_objective
 from endpoint_functions.training import Training
-from orchestrator import algorithms
+from orchestrator.algorithms import ALGORITHMS
 from orchestrator.building import as_model
 from orchestrator.experiment.schema import Experiment, Named, SiteTable, Source, unknown_key
 from orchestrator.plan import Plan
@@ -40,9 +40,7 @@ def plan_of(experiment: Experiment) -> Plan:
         rounds=experiment.rounds,
         training=_training(Training(), experiment.training, "training")[0],
         algorithm=_instance(
-            experiment.algorithm,
-            "algorithm",
-            getattr(algorithms, "ALGORITHMS", {"FedAvg": algorithms.FedAvg}),
+            experiment.algorithm, "algorithm", {each.__name__: each for each in ALGORITHMS.values()}
         ),
         schedule=_instance(experiment.schedule, "schedule", SCHEDULES),
         objective=_objective(experiment.objective),
@@ -57,12 +55,17 @@ def plan_of(experiment: Experiment) -> Plan:
 
 def _sites(experiment: Experiment) -> list[Site]:
     common = _training(Training(), experiment.training, "training")[0]
+    if not experiment.sites:
+        raise FedspanError("sites is empty. Add [[sites]], or leave it out to run on this machine")
+    own = [
+        _clients(site.data, f"sites.{index}.data", experiment.seed)
+        for index, site in enumerate(experiment.sites)
+    ]
     shares = _shares(experiment)
     sites = []
     for index, site in enumerate(experiment.sites):
-        key = f"sites.{index}"
-        clients = _clients(site.data, f"{key}.data", experiment.seed) or next(shares)
-        training = _training(common, site.training, f"{key}.training")[1]
+        clients = own[index] or next(shares)
+        training = _training(common, site.training, f"sites.{index}.training")[1]
         sites.append(_site(site, clients if len(clients) > 1 else clients[0], training))
     return sites
 

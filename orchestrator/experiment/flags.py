@@ -44,7 +44,7 @@ def apply(flags: Flags, file: dict[str, Any] | None, directory: Path) -> dict[st
     parse(table)  # so that what follows can trust its shape
     if flags.endpoints:
         table["sites"] = _sites_at(flags.endpoints, table["sites"])
-    local = not any(site.get("endpoint") or site.get("executor") for site in table["sites"])
+    local = not any(site.get("endpoint") for site in table["sites"])
     _apply_data(flags, table, directory, local=local)
     if file is None:
         (shared,) = table["data"]
