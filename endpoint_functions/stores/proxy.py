@@ -23,6 +23,11 @@ _SECRET = re.compile(
 
 def describe(connector: Any) -> dict[str, Any]:
     kind = type(connector)
+    if not hasattr(_key_type(connector), "_fields"):
+        raise FedspanError(
+            f"{kind.__name__}.put must be annotated as returning its NamedTuple of a key, so that "
+            "keys can be rebuilt without a pickle."
+        )
     try:
         config = json.dumps(connector.config())
     except TypeError as error:
@@ -55,10 +60,6 @@ class ProxyStore(Store):
         module, name = self._description["class"]
         return getattr(require(module, "proxystore"), name).from_config(self._description["config"])
 
-    @cached_property
-    def _key_type(self) -> Any:
-        return typing.get_type_hints(self._connector.put)["return"]
-
     def _write(self, name: str, file: BinaryIO) -> list[Any]:
         keys = []
         while piece := file.read(PIECE_BYTES):
@@ -88,9 +89,14 @@ class ProxyStore(Store):
         return f"fedspan 1 {self.prefix}/{name}\n".encode()
 
     def _key(self, fields: Any) -> Any:
-        if not isinstance(fields, list) or len(fields) != len(self._key_type._fields):
+        kind = _key_type(self._connector)
+        if not isinstance(fields, list) or len(fields) != len(kind._fields):
             raise BadReplyError(f"a ticket holds something that is not a key of {self.title}")
-        return self._key_type(*map(_plain_field, fields))
+        return kind(*map(_plain_field, fields))
+
+
+def _key_type(connector: Any) -> Any:
+    return typing.get_type_hints(connector.put).get("return")
 
 
 def _plain_field(value: Any) -> Any:

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
+import fsspec
 import pytest
 
 from tests.stores import servers
@@ -33,6 +34,12 @@ def files_in(folder):
 @pytest.fixture
 def folder(tmp_path):
     return Backend(tmp_path / "store", lambda: files_in(tmp_path / "store"))
+
+
+@pytest.fixture
+def memory():
+    name = uuid.uuid4().hex
+    return Backend(f"memory://{name}", lambda: fsspec.filesystem("memory").find(name))
 
 
 @pytest.fixture
@@ -66,6 +73,7 @@ def proxy_folder(tmp_path):
 @pytest.fixture(
     params=[
         "folder",
+        "memory",
         "proxy_folder",
         pytest.param("s3", marks=[pytest.mark.services, pytest.mark.slow]),
         pytest.param("redis", marks=pytest.mark.services),

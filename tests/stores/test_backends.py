@@ -137,6 +137,12 @@ def test_a_connector_with_a_credential_is_refused(proxy_folder, config):
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_connector_must_say_what_its_keys_are(proxy_folder):
+    proxy_folder.store.put = lambda data: "key"
+    with pytest.raises(FedspanError, match="NamedTuple"):
+        describe_store(proxy_folder.store)
+
+
 @pytest.mark.parametrize(
     ("store", "advice"), [("", "empty"), ("s4://bucket", "does not know"), (3, "not int")]
 )
