@@ -125,7 +125,9 @@ def _prepare(workspace: Path) -> None:
 
 
 def _is_loaded(wanted: str) -> bool:
-    return getattr(sys.modules.get(PACKAGE), "_digest", None) == wanted
+    package: Any = sys.modules.get(PACKAGE)
+    # Parts are imported on use, so a purge of the workspace leaves it only half there.
+    return getattr(package, "_digest", None) == wanted and os.access(package.__file__, os.F_OK)
 
 
 def _is_installed(wanted: str) -> bool:

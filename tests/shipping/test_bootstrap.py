@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import shutil
 import stat
 import subprocess
 import sys
@@ -91,6 +92,14 @@ def test_a_long_lived_worker_follows_the_orchestrators_version(start):
     assert call(package=TWO) == {"need": "source"}
     assert call(package=TWO, source=TWO_SOURCE)["version"] == 2
     assert call(package=ONE)["version"] == 1
+
+
+def test_a_worker_whose_workspace_was_purged_asks_again(start, tmp_path):
+    call = start()
+    call(package=ONE, source=ONE_SOURCE)
+    shutil.rmtree(tmp_path / ".fedspan")
+    assert call(package=ONE) == {"need": "source"}
+    assert call(package=ONE, source=ONE_SOURCE)["table"] == "1"
 
 
 def test_an_installed_package_serves_only_if_it_is_the_same(start, tmp_path):
