@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from endpoint_functions.data import as_data
 from endpoint_functions.errors import FedspanError
@@ -17,7 +17,6 @@ from endpoint_functions.training import Training
 from endpoint_functions.wire.messages import Json
 from orchestrator.algorithms import Algorithm, FedAvg
 from orchestrator.building import as_model
-from orchestrator.check import Check, check_sites
 from orchestrator.connection import Connection
 from orchestrator.evaluation import evaluate_once
 from orchestrator.handle import Handle
@@ -32,6 +31,9 @@ from orchestrator.site import Site, resolved
 from orchestrator.threads import torch_threads
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.connecting import open_channel
+
+if TYPE_CHECKING:
+    from orchestrator.check import Check
 
 
 class Federation:
@@ -108,12 +110,14 @@ class Federation:
         objective: Any = "classification",
         training: Training = Training(),  # noqa: B008
         timeout: float = 120.0,
-    ) -> Check:
+    ) -> "Check":
         """Try every site, up to one real training step, and show a table of what was found.
 
         A site's trouble is not raised: see `.ok` and `.rows`. One that has not answered within
         `timeout` seconds is reported as queued.
         """
+        from orchestrator.check import check_sites  # it brings rich, which a run may not need
+
         model = as_model(model)
         with self._visit(objective, training) as connection:
             return check_sites(connection, model, timeout)

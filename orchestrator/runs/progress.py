@@ -22,6 +22,8 @@ class SiteStatus:
 
     def follow(self, state: str, retries: list[str], kind: str = "") -> None:
         """Take the state of the site's task. A transport calls any work at a site training."""
+        if self.state == "failed" and kind == "evaluate":
+            return  # that it can still evaluate must not hide that it failed to train
         self.state = _WORK.get(kind, state) if state == "training" else state
         self.note = retries[-1] if retries else self.note
 

@@ -42,7 +42,8 @@ def write_report(folder: Path, csv: bool = False) -> list[Path]:
 def _page(results: Results) -> str:
     history = results.history
     events = _grouped(flattened(history, "events"))
-    status = results.info["status"]
+    status, settings = results.info["status"], results.info.get("settings", {})
+    training = [key for key in settings if key.startswith("training.")]
     return render(
         "report.html",
         results=results,
@@ -53,6 +54,8 @@ def _page(results: Results) -> str:
         metric=main_metric(history) or "test_loss",
         metrics=[each for each in shown_metrics(history) if each in latest(history)],
         images={kind: image for kind in KINDS if (image := _image(results, kind))},
+        settings=[(key, each) for key, each in settings.items() if key not in training],
+        training=[(key.removeprefix("training."), settings[key]) for key in training],
         sites=_sites(results),
         events=events[:MOST_ROWS],
         more_events=max(0, len(events) - MOST_ROWS),

@@ -13,10 +13,12 @@ _UNPRINTABLE = re.compile(
 _TELLING = ("test_perplexity", "test_mean_iou", "test_f1")
 
 
-def printable(value: object, longest: int = 20_000) -> str:
+def printable(value: object, longest: int | None = None) -> str:
     """Text that cannot drive a terminal or reorder what follows it."""
     text = str(value)
-    return _UNPRINTABLE.sub("?", text if len(text) <= longest else f"{text[: longest - 1]}…")
+    return _UNPRINTABLE.sub(
+        "?", f"{text[: longest - 1]}…" if longest and len(text) > longest else text
+    )
 
 
 def is_number(value: object) -> TypeGuard[float]:

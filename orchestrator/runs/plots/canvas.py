@@ -5,12 +5,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import FuncFormatter
 
 from endpoint_functions.errors import FedspanError, suggestion
 from orchestrator.runs.kernel import kernel_shell, publish
@@ -19,7 +18,10 @@ from orchestrator.runs.wording import Row, is_share, metrics_in, printable
 WIDTH = 9.0
 MOST_TICKS = 40
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
-PALETTE = [colormaps["tab20"](index) for index in (*range(0, 20, 2), *range(1, 20, 2))]
+PALETTE = (
+    *("#3f84d0", "#eb9a3a", "#4aa872", "#d9605a", "#9576c4", "#5fbcc9"),
+    *("#e58bb7", "#a07a5e", "#d4c04c", "#7d8794", "#a9c9ee", "#a5d69a"),
+)
 _DPI = 90
 
 _unshown: list["Plot"] = []
@@ -63,7 +65,7 @@ def _show_the_rest() -> None:
 
 def new_plot(height: float, columns: int = 1, width: float = WIDTH) -> tuple[Plot, list[Axes]]:
     figure = Plot(figsize=(width, height), layout="constrained")
-    panels = [figure.add_subplot(1, columns, index + 1) for index in range(columns)]
+    panels = list(figure.subplots(1, columns, squeeze=False, gridspec_kw={"wspace": 0.06})[0])
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
         axes.spines[["left", "bottom"]].set_color("#999999")
@@ -79,7 +81,7 @@ def set_title(axes: Axes, text: str) -> None:
 def measure_in(axes: Axes, metric: str) -> None:
     axes.grid(axis="y", alpha=0.3)
     if is_share(metric):
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.4g}%"))
 
 
 def name_ticks(axis: Axis, names: Sequence[str], **style: Any) -> None:

@@ -13,7 +13,7 @@ from orchestrator.runs.plots import canvas
 from orchestrator.runs.results import Results
 from orchestrator.runs.wording import Row, figure, is_number, main_metric, title
 
-MOST_CLASSES = 12
+MOST_CLASSES = len(canvas.PALETTE)
 MOST_BARS = 100
 MOST_COLOURED_SITES = 10
 
@@ -37,7 +37,7 @@ def label_mix(results: Results) -> canvas.Plot:
         whole = [sum(client.get("labels", {}).values()) for client in clients]
         layers.append(list(whole - np.sum(layers, axis=0)))
         names.append(f"{len(totals) - len(names):,} more")
-        tones.append((0.85, 0.85, 0.85, 1))
+        tones.append("#dddddd")
 
     plot, (axes,) = canvas.new_plot(3.6)
     bottom = np.zeros(len(clients))

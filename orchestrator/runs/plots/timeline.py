@@ -12,11 +12,11 @@ from orchestrator.runs.wording import counted
 MOST_SPANS = 60
 MOST_SITES = canvas.MOST_TICKS
 _PHASES = {
-    "seconds_waiting": ("queue and transfer", "#e08a1e"),
-    "seconds_loading": ("loading", "#8e6bbf"),
-    "seconds_training": ("training", "#2f7ed8"),
+    "seconds_waiting": ("queue and transfer", "#eb9a3a"),
+    "seconds_loading": ("loading", "#9576c4"),
+    "seconds_training": ("training", "#3f84d0"),
     "idle": ("idle", "#e3e3e3"),
-    "seconds_evaluating": ("evaluating", "#2e9e5b"),
+    "seconds_evaluating": ("evaluating", "#4aa872"),
 }
 _IDLE = list(_PHASES).index("idle")
 
