@@ -62,14 +62,10 @@ class Plan:
         algorithm, name = self.algorithm, type(self.algorithm).__name__
         clients = sum(len(site._clients) for site in self.sites)
         for group, scope in algorithm.learner.sends.items():
-            if not re.fullmatch(r"\w{1,64}", group) or scope not in (
-                "weights",
-                "parameters",
-                "buffers",
-            ):
+            if not re.fullmatch(r"\w{1,64}", group) or scope not in ("weights", "parameters"):
                 raise FedspanError(
                     f"{name}'s learner sends {group!r}: {scope!r}. A group's name is one word, "
-                    "and it holds 'weights', 'parameters' or 'buffers'"
+                    "and it holds 'weights' or 'parameters'"
                 )
         if algorithm.lookahead and (self.schedule.apart or self.schedule.adaptive):
             raise FedspanError(

@@ -18,7 +18,7 @@ class Learner:
     """
 
     sends: Mapping[str, str] = {"model": "weights"}
-    """The groups that `train` returns. Each holds "weights", "parameters" or "buffers"."""
+    """The groups that `train` returns. Each holds "parameters", or "weights": buffers too."""
     summed: frozenset[str] = frozenset()
     """Groups that are added up over clients. The others are averaged by samples."""
     personal: bool = False

@@ -56,11 +56,7 @@ class Partition:
         if scope == "personal":
             return {**self.shared, **self.kept}
         buffers = self.buffers
-        names = {
-            "weights": self.shared,
-            "parameters": self.parameters,
-            "buffers": [name for name in self.shared if name in buffers],
-        }[scope]
+        names = {"weights": self.shared, "parameters": self.parameters}[scope]
         layout = {name: self.shared[name] for name in names}
         if group == "model":
             return layout
