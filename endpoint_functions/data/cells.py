@@ -49,16 +49,20 @@ class Numbers:
         if decimal not in (None, ".", ","):
             raise FedspanError(f'decimal is "." or ",", not {decimal!r}.')
         self.file = first.file
-        self.mark = decimal or ("." if first.delimiter is None else _shown(first, names))
+        self.mark = "." if first.delimiter is None else decimal or _shown(first, names)
         # Where commas part the cells they are not decimal marks, so 1.234 is safe to read.
         self.plain = self.mark == "." or (self.mark is None and first.delimiter != ";")
 
     def read(self, chunk: Chunk, name: str) -> NDArray[np.float64]:
         """The column, with NaN for what is missing."""
         cells = chunk.column(name)
-        if self.plain and (chunk.delimiter is None or "_" not in "".join(cells)):
+        written = "" if chunk.delimiter is None else "".join(cells)
+        # NumPy reads a whole column quickly, but takes 1_0 for 10 and knows only the point.
+        if "_" not in written and (self.plain or "." not in written):
+            commas = self.mark == ","
+            pointed = [cell.replace(",", ".") for cell in cells] if commas else cells
             with suppress(OverflowError, TypeError, ValueError):
-                values = np.array(cells, np.float64)
+                values = np.array(pointed, np.float64)
                 if values.ndim == 1 and not np.isinf(values).any():
                     return values
         return np.array([self._one(chunk, name, i, cell) for i, cell in enumerate(cells)])

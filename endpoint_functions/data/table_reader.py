@@ -117,10 +117,14 @@ class _Features:
     def field(self, path: Path) -> Columns:
         for name, seen in self.categories.items():
             # Sites exchange their categories, so values that each mark a row must not be any.
-            if len(seen) > max(20, self.spill.count // 2) and name not in self.listed:
+            rows = self.spill.count
+            if (
+                len(seen) > max(20, rows // 2) or len(seen) == rows >= 8
+            ) and name not in self.listed:
                 raise FedspanError(
                     f"{path}, column {name!r}: most rows have a text of their own, as with names, "
-                    f"dates and identifiers. {_LEAVE_OUT}"
+                    f"dates and identifiers. {_LEAVE_OUT} To learn from its words, use "
+                    f"Data(text={name!r})."
                 )
         categories = {name: list(seen) for name, seen in self.categories.items()}
         return Columns(self.spill.finish(), self.names, categories, self.request, path)

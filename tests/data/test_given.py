@@ -117,3 +117,8 @@ def test_labels_that_a_dataset_lists_but_changes_are_not_believed():
 
 def test_integer_targets_are_no_classes_to_regression():
     assert read(TensorDataset(X, Y), objective="regression").schema["outputs"] == 1
+
+
+@pytest.mark.parametrize("source", [TensorDataset(X, Y), "digits", Data("digits", relabel=1)])
+def test_resident_samples_are_taken_on_the_device(source):
+    assert all(each.is_meta for each in read(source, device=torch.device("meta")).whole())

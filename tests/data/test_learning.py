@@ -1,6 +1,7 @@
 """Whole runs on files: federated training gains what pooled training does."""
 
 import csv
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from orchestrator import Data, Model, Training
+from orchestrator.cli.session import Session
 from tests.data.opening import picture, write
 from tests.helpers import site, train
 
@@ -34,13 +36,13 @@ def assert_gains_like_pooled(data, by, constant, margin, *arguments, **options):
     assert federated / pooled >= 0.9
 
 
-def save_tumours(path):
+def save_tumours(path, part=slice(None)):
     """As a German spreadsheet saves them."""
     tumours = load_breast_cancer()
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
+    with write(path, "").open("w", encoding="utf-8-sig", newline="") as file:
         rows = csv.writer(file, delimiter=";")
         rows.writerows([["Biopsies"], [], [*tumours.feature_names, "Diagnosis"]])
-        for x, y in zip(tumours.data, tumours.target, strict=True):
+        for x, y in zip(tumours.data[part], tumours.target[part], strict=True):
             rows.writerow([*(str(value).replace(".", ",") for value in x), tumours.target_names[y]])
     return max(tumours.target.mean(), 1 - tumours.target.mean())
 
@@ -83,14 +85,19 @@ def test_classification_from_images(tmp_path, suffix):
     )
 
 
-@pytest.mark.parametrize("model", ["logistic", "svm"])
-def test_regression_from_parquet(tmp_path, model):
+def save_progression(folder):
+    folder.mkdir(exist_ok=True)
     patients = load_diabetes(scaled=False)
     columns = dict(zip(patients.feature_names, patients.data.T, strict=True))
     table = pa.table({"target": patients.target, **columns})
-    pq.write_table(table[:300], tmp_path / "train.parquet")
-    pq.write_table(table[300:], tmp_path / "test.parquet")
-    constant = np.sqrt(np.mean((patients.target[300:] - patients.target[:300].mean()) ** 2))
+    pq.write_table(table[:300], folder / "train.parquet")
+    pq.write_table(table[300:], folder / "test.parquet")
+    return np.sqrt(np.mean((patients.target[300:] - patients.target[:300].mean()) ** 2))
+
+
+@pytest.mark.parametrize("model", ["logistic", "svm"])
+def test_regression_from_parquet(tmp_path, model):
+    constant = save_progression(tmp_path)
     arguments = model, "rmse", "regression"
     assert_gains_like_pooled(
         Data(tmp_path), "quantity:2", constant, -15, *arguments, epochs=3, lr=0.05
@@ -132,3 +139,27 @@ def test_a_users_model_and_loss_on_dict_samples():
             training=Training(epochs=20, lr=0.1),
         )
         assert next(run.model.parameters()).flatten().tolist() == pytest.approx([1, -2], abs=0.01)
+
+
+def run_experiment(name, folder):
+    """The file in the docs, with its sites in this process."""
+    text = (Path(__file__).parents[2] / "docs/experiments" / name).read_text()
+    with Session.of(write(folder / name, text)).opened() as (_, plan):
+        settings = {key: value for key, value in vars(plan).items() if key != "sites"}
+        return train([site(each.name, each.data) for each in plan.sites], **settings).history[-1]
+
+
+def test_the_classification_experiment(tmp_path):
+    save_tumours(tmp_path / "north/biopsies.csv", slice(300))
+    save_tumours(tmp_path / "south/biopsies.csv", slice(300, None))
+    assert run_experiment("classification.toml", tmp_path)["test_accuracy"] > 0.9
+
+
+def test_the_regression_experiment(tmp_path):
+    constant = save_progression(tmp_path / "progression")
+    assert run_experiment("regression.toml", tmp_path)["test_rmse"] < 0.8 * constant
+
+
+def test_the_multilabel_experiment(tmp_path):
+    save_findings(tmp_path / "xrays")
+    assert run_experiment("multilabel.toml", tmp_path)["test_f1"] > 0.9
