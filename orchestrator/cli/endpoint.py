@@ -188,7 +188,8 @@ def _options(record: Record | None, given: dict[str, Any]) -> Options:
         kept = kept.without_scheduler()
     # An empty value clears an option.
     cleared = {key: None for key in ("account", "partition", "interface") if given.get(key) == ""}
-    lines = {key: list(filter(None, given[key])) for key in ("setup", "directives") if key in given}
+    repeated: set[str] = given.keys() & {"setup", "directives"}
+    lines = {key: list(filter(None, given[key])) for key in repeated}
     changes: dict[str, Any] = {**given, **cleared, **lines}
     return replace(kept, **changes)
 
