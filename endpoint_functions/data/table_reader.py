@@ -118,9 +118,8 @@ class _Features:
         for name, seen in self.categories.items():
             # Sites exchange their categories, so values that each mark a row must not be any.
             rows = self.spill.count
-            if (
-                len(seen) > max(20, rows // 2) or len(seen) == rows >= 8
-            ) and name not in self.listed:
+            identifies = len(seen) > max(20, rows // 2) or len(seen) == rows >= 8
+            if identifies and name not in self.listed:
                 raise FedspanError(
                     f"{path}, column {name!r}: most rows have a text of their own, as with names, "
                     f"dates and identifiers. {_LEAVE_OUT} To learn from its words, use "
