@@ -43,12 +43,12 @@ def length(path: str) -> int:
 
 
 def wave(path: str, speed: float = 1) -> Tensor:
-    """The mean of the channels, at `RATE`."""
+    """The mean of the channels, at `RATE` and centred on 0."""
     with _opened(path) as file:
         mono, rate = file.read(dtype="float32", always_2d=True).mean(1), file.samplerate * speed
     if rate != RATE:
         mono = require("soxr", "audio").resample(mono, rate, RATE)
-    samples = torch.from_numpy(mono)
+    samples = torch.from_numpy(mono - mono.mean() if len(mono) else mono)
     if not samples.isfinite().all():
         raise FedspanError(f"{path} has samples that are not finite. Replace or remove it.")
     return samples

@@ -86,6 +86,8 @@ def agree_tokenizer(total: Json, needs: Json) -> Json:
     """The schema's "tokenizer", from the sites' choice and the model's own."""
     chosen, own = total["same"]["tokenizer"], needs.get("schema", {}).get("tokenizer")
     kind = chosen["kind"]
+    if kind == "default" and needs.get("tokenizer_of"):
+        own = published(needs["tokenizer_of"])
     if own and (kind == "default" or chosen.get("digest") == own["digest"]):
         return dict(own)
     if needs.get("pretrained") and (own or kind != "site"):

@@ -14,6 +14,7 @@ from torch import nn
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.models.base import Family, Model
 from endpoint_functions.models.lora import split_lora, with_lora
+from endpoint_functions.models.own import needs_of_module
 from endpoint_functions.names import entry, suggestion
 from endpoint_functions.objectives import Objective
 
@@ -32,15 +33,19 @@ FAMILIES = [
 
 
 def build_model(model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
-    family, (plain, lora) = _family(model), split_lora(model)
+    # A saved run names its family, because the folder that it came from may be gone.
+    family = _family(model, schema.get("family"))
+    plain, lora = split_lora(model)
     network = family.build(plain, schema, objective)
     return network if lora is None else with_lora(network, lora, family.head(network, objective))
 
 
 def needs(model: object) -> dict[str, Any]:
-    """What a model asks of the data (see `Family.needs`). A user's own asks nothing."""
+    """What a model asks of the data (see `Family.needs`)."""
     model = Model(model) if isinstance(model, str) else model
-    return _family(model).needs(split_lora(model)[0]) if isinstance(model, Model) else {}
+    if not isinstance(model, Model):
+        return needs_of_module(model)
+    return _family(model).needs(split_lora(model)[0])
 
 
 def stage_weights(model: Model) -> None:
@@ -48,11 +53,11 @@ def stage_weights(model: Model) -> None:
     _family(model).stage(split_lora(model)[0])
 
 
-def _family(model: Model) -> Family:
+def _family(model: Model, saved: str | None = None) -> Family:
     asked = []
     for reference in FAMILIES:
         family: Family = entry(__name__, reference)()
-        if family.claims(model.name):
+        if family.claims(model.name) if saved is None else reference.startswith(f"{saved}:"):
             return family
         asked.append(family)
     known = [name for family in asked for name in family.names()]

@@ -15,6 +15,7 @@ from torch import nn
 from endpoint_functions.data.tokenizers import published
 from endpoint_functions.errors import FedspanError, require
 from endpoint_functions.models.base import Family, Model
+from endpoint_functions.models.own import context_of
 from endpoint_functions.names import suggestion
 from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.language import Masked
@@ -33,15 +34,13 @@ class HuggingFace(Family):
     def needs(self, model: Model) -> dict[str, Any]:
         config = _config(model)
         schema: dict[str, Any] = {"config": json.loads(config.to_json_string(use_diff=False))}
+        schema["family"] = "hugging_face"
         schema["pretrained_tokens"] = model.pretrained  # Run.load builds without `pretrained`
         if _has_files(model) and (tokenizer := published(_location(model))):
             schema["tokenizer"] = tokenizer
-        needs = {"schema": schema, "tokens": True, "pretrained": model.pretrained}
-        if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
-            # These number their positions from after the padding token's number.
-            offset = config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer"))
-            needs["context"] = positions - 2 * offset
-        return needs
+        return {"schema": schema, "tokens": True, "pretrained": model.pretrained} | context_of(
+            config
+        )
 
     def build(self, model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
         library, task = require("transformers", "text"), _task(schema, objective)

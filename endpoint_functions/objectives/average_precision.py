@@ -25,7 +25,7 @@ def match_counts(
     counts = np.zeros((2, classes, len(THRESHOLDS), bins), np.int64)
     boxes = np.zeros(classes, np.int64)
     for detections, target in zip(found, true, strict=True):
-        detected = {name: detections[name].cpu() for name in ("boxes", "labels", "scores")}
+        detected = {name: detections[name].detach().cpu() for name in ("boxes", "labels", "scores")}
         labels, corners = target["labels"].cpu(), target["boxes"].cpu()
         crowd, difficult = (
             target.get(name, torch.zeros_like(labels)).cpu().bool().numpy()

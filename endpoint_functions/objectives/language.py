@@ -104,10 +104,14 @@ class Masked(LanguageModelling):
             draws = torch.randint(_PRIME, tokens.shape).to(tokens.device, non_blocking=True)
         else:
             draws = _fixed_draws(tokens * real)
-        place = draws / (_PRIME * MASKED_SHARE)
-        shown = torch.where(place < 0.8, tokenizer["mask"], draws % tokenizer["vocabulary"])
-        shown = torch.where(real & (place < 0.9), shown, tokens)
-        return inputs | {"input_ids": shown}, torch.where(real & (place < 1), tokens, _IGNORED)
+        # A short row still gets one: the token with its lowest draw.
+        lowest = draws == draws.masked_fill(~real, _PRIME).amin(1, keepdim=True)
+        chosen = real & (lowest | (draws < _PRIME * MASKED_SHARE))
+        shown = torch.where(
+            draws % 10 < 8, tokenizer["mask"], draws // 10 % tokenizer["vocabulary"]
+        )
+        shown = torch.where(chosen & (draws % 10 < 9), shown, tokens)
+        return inputs | {"input_ids": shown}, torch.where(chosen, tokens, _IGNORED)
 
 
 def _fixed_draws(tokens: Tensor) -> Tensor:

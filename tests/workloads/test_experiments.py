@@ -1,0 +1,42 @@
+"""The experiment files of docs/workloads.md, each for one round on generated data."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from orchestrator import Run
+from tests.command.commands import experiment
+from tests.command.conftest import fedspan  # noqa: F401
+from tests.workloads import samples
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+EXPERIMENTS = {
+    "causal_lm": (lambda: samples.stories("stories"), "perplexity"),
+    "token_files": (lambda: samples.token_files("tokens"), "perplexity"),
+    "masked_lm": (lambda: samples.reviews("reviews.csv", 60), "perplexity"),
+    "text_classification": (lambda: samples.reviews("reviews.csv"), "accuracy"),
+    "text_tags": (lambda: samples.questions("questions.jsonl"), "f1"),
+    "detection": (lambda: samples.voc("voc", 6), "map"),
+    "segmentation": (lambda: samples.voc("voc", 6), "mean_iou"),
+    "keyword_spotting": (lambda: samples.speech_commands("commands", 2, 3), "accuracy"),
+    "speech_recognition": (lambda: samples.common_voice("voice", 8), "wer"),
+    "dqn": (lambda: None, "return"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_it_runs_and_its_run_loads(name, fedspan):  # noqa: F811
+    make_data, metric = EXPERIMENTS[name]
+    make_data()
+    assert f"(experiments/{name}.toml)" in (DOCS / "workloads.md").read_text()
+    file = experiment((DOCS / f"experiments/{name}.toml").read_text())
+    fedspan("run", file, "--rounds", 1, "--set", "training.steps=1", "--out", "run")
+    run = Run.load("run")
+    [record] = run.history
+    assert record["clients"] >= 2
+    assert 0 < record["train_loss"] < math.inf
+    assert 0 <= record[f"test_{metric}"] < math.inf
+    assert all(each.isfinite().all() for each in run.model.parameters())
