@@ -29,6 +29,7 @@ SelectTypeParameters=CR_Core
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
 ReturnToService=2
+EnforcePartLimits=ALL
 KillWait=2
 NodeName={host} NodeAddr=127.0.0.1 CPUs=8
 PartitionName={partition} Nodes=ALL Default=YES MaxTime=04:00:00 State=UP
