@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from orchestrator.check import table
-from orchestrator.check.view import running_cell
+from orchestrator.check.view import display, running_cell
 
 
 class Check:
@@ -33,6 +33,4 @@ class Check:
     def _ipython_display_(self) -> None:
         """The cell that made the check has shown its table already."""
         if self._cell is None or running_cell() != self._cell:
-            from IPython.display import display
-
-            display({"text/plain": repr(self), "text/html": self._repr_html_()}, raw=True)
+            display(self._findings)

@@ -1,8 +1,10 @@
 """Showing a check as the sites answer: in place in a terminal or a notebook, else line by line."""
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -19,6 +21,15 @@ def running_cell() -> int | None:
     return shell.execution_count if shell is not None and hasattr(shell, "kernel") else None
 
 
+def _bundle(findings: Findings) -> dict[str, str]:
+    return {"text/plain": as_text(findings), "text/html": as_html(findings)}
+
+
+def display(findings: Findings, display_id: bool | None = None) -> Any:
+    notebook = importlib.import_module("IPython.display")
+    return notebook.display(_bundle(findings), raw=True, display_id=display_id)
+
+
 def showing(findings: Findings) -> AbstractContextManager[Refresh]:
     if running_cell() is not None:
         return _in_notebook(findings)
@@ -30,17 +41,12 @@ def showing(findings: Findings) -> AbstractContextManager[Refresh]:
 
 @contextmanager
 def _in_notebook(findings: Findings) -> Iterator[Refresh]:
-    from IPython.display import display
-
-    def bundle() -> dict[str, str]:
-        return {"text/plain": as_text(findings), "text/html": as_html(findings)}
-
-    shown = bundle()
-    output = display(shown, raw=True, display_id=True)
+    shown = _bundle(findings)
+    output = display(findings, display_id=True)
 
     def refresh() -> None:
         nonlocal shown
-        if (now := bundle()) != shown:
+        if (now := _bundle(findings)) != shown:
             output.update(shown := now, raw=True)
 
     yield refresh

@@ -12,7 +12,9 @@ def _option(text: str, *flags: str, metavar: str | None = None) -> Any:
 
 File = Annotated[
     Path | None,
-    typer.Argument(metavar="EXPERIMENT.toml", help="Flags override what the file says."),
+    typer.Argument(
+        metavar="EXPERIMENT.toml", help="Flags override what the file says.", readable=False
+    ),
 ]
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
 

@@ -31,7 +31,7 @@ def read_experiment(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise FedspanError(
             f"{path} is not valid TOML: {error}. Each line is a [table] or one key = value, "
-            'with text in "straight quotes" and true and false in lower case'
+            'with plain spaces, text in "straight quotes", and true and false in lower case'
         ) from error
 
 

@@ -137,7 +137,7 @@ def assign(table: dict[str, Any], assignment: str) -> None:
     place: Any = table
     for step in parents:
         place, key = _locate(place, step, path)
-        inner = place[key] if isinstance(place, list) else place.get(key, {})
+        inner = place[key] if isinstance(key, int) else place.get(key, {})
         short_for = "source" if isinstance(key, int) or key in ("data", "test") else "name"
         place[key] = as_table(inner, short_for)
         place = place[key]

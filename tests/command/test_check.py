@@ -7,6 +7,8 @@ import threading
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 import torch
@@ -204,3 +206,17 @@ def test_the_command_takes_what_run_takes(fedspan):
     assert "Ready to train" in fedspan("check", file, "--clients", 2, "--out", "run").out
     assert "/nowhere" in fedspan("check", file, "--data", "/nowhere", status=1).out
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_a_notebook_shows_one_table_and_shows_it_again_on_request():
+    first = """
+from concurrent.futures import ThreadPoolExecutor
+from orchestrator import Federation, Site
+found = Federation([Site("<i>", "digits", executor=ThreadPoolExecutor(1))]).check("mlp")
+found"""
+    notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, (first, "found"))])
+    nbclient.NotebookClient(notebook, startup_timeout=300).execute()
+    for cell in notebook.cells:
+        (page,) = [output["data"]["text/html"] for output in cell.outputs if "data" in output]
+        assert "<td>&lt;i&gt;</td><td>reachable</td>" in page and "Ready to train" in page

@@ -1,15 +1,18 @@
 """Experiment files and flags give the same objects as the Python that they stand for."""
 
+import inspect
 import json
+import re
 import uuid
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
-from orchestrator import Data, FedspanError, Model, Run, Training
+from orchestrator import Data, Federation, FedspanError, Model, Run, Site, Training
 from orchestrator.algorithms import ALGORITHMS, FedAdam, FedProx
 from orchestrator.cli.session import Session
+from orchestrator.experiment.schema import Experiment, SiteTable, Source
 from orchestrator.schedules import Buffered, Sync
 from orchestrator.shipping import fingerprint
 from tests import helpers
@@ -268,3 +271,16 @@ def test_the_command_trains_what_python_trains(fedspan):
     helpers.assert_same_bits(Run.load("command").model, expected.model)
     saved = json.loads(Path("command/experiment.json").read_text())
     assert saved["format"] == 1 and saved["experiment"]["training"]["lr"] == 0.2
+
+
+def test_the_reference_names_every_key_and_its_examples_are_valid():
+    page = (Path(__file__).parents[2] / "docs/experiments.md").read_text()
+    keys = [*Experiment.model_fields, *SiteTable.model_fields, *Source.model_fields]
+    assert [key for key in (*keys, *vars(Training())) if f"`{key}`" not in page] == []
+    arguments = inspect.signature(Federation.train).parameters.keys() - {"self", "resume"}
+    assert arguments <= Experiment.model_fields.keys()
+    assert inspect.signature(Site).parameters.keys() == SiteTable.model_fields.keys()
+    write("loaders.py", "def patients(): ...")
+    write("net.py", "def Net(width): ...\ndef train_one_round(): ...")
+    examples = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    assert [plan(text).rounds for text in examples] == [30, 20, 10, 10]

@@ -75,6 +75,8 @@ def under_a_process_limit(limit):
     prefix = ["prlimit", f"--nproc={limit}", "setpriv", f"--reuid={user}", *files]
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("this container does not let root become another user")
+    too_many = f"for _ in $(seq {limit}); do sleep 1 & done"
+    assert subprocess.run([*prefix, "sh", "-c", too_many], capture_output=True).returncode
     return prefix
 
 

@@ -13,8 +13,6 @@ from tests.services.slurm import slurm_says
 
 pytestmark = [pytest.mark.services, pytest.mark.slow]
 
-TIMEOUT = 45
-
 
 def test_run_check_and_clean_over_two_endpoints(service, endpoints, fedspan):
     flags = [f"--endpoint={each.id}" for each in endpoints]
@@ -44,10 +42,14 @@ def test_five_troubles_have_five_messages(service, endpoints, slurm, monkeypatch
             list(pool.map(lambda name: made[name].register(*options[name]), made))
             made["offline"].stop()
             wait_for(lambda: service.status(made["offline"].id) == "offline", "the stop")
-            sites = [Site(name, "digits", endpoint=each.id) for name, each in made.items()]
-            sites.append(Site("data", "/nowhere", endpoint=endpoints[0].id))
-            with Federation(sites) as federation:
-                found = federation.check("mlp", timeout=TIMEOUT)
+            sites = {name: Site(name, "digits", endpoint=each.id) for name, each in made.items()}
+            sites["data"] = Site("data", "/nowhere", endpoint=endpoints[0].id)
+            # A check ends once every site has failed, but waits out its timeout for a queue.
+            with Federation(sites.pop("queue")) as queued, Federation(sites.values()) as failing:
+                queued.check("mlp", timeout=3)
+                rows = failing.check("mlp", timeout=300).rows
+                wait_for(lambda: "BeginTime" in slurm_says("squeue"), "the job to be queued")
+                rows += queued.check("mlp", timeout=3).rows
         finally:
             list(pool.map(Endpoint.stop, [each for each in made.values() if each.id]))
     expected = {
@@ -57,8 +59,8 @@ def test_five_troubles_have_five_messages(service, endpoints, slurm, monkeypatch
         "offline": ("failed", "is offline", "fedspan endpoint start"),
         "data": ("failed", "no file or folder at /nowhere", "as the site sees it"),
     }
-    for row in found.rows:
+    for row in rows:
         state, cause, next_step = expected[row["site"]]
         (problem,) = row["problems"]
-        assert row["state"] == state and cause in problem and next_step in problem, found
-        assert sum(cause in each for each in found.problems) == 1
+        assert row["state"] == state and cause in problem and next_step in problem, problem
+        assert sum(cause in each["problems"][0] for each in rows) == 1
