@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The endpoint starts its workers by the names of their programs.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-quick test-cuda lint bench bench-gpu debian
+.PHONY: demo test test-quick test-cuda lint bench bench-gpu system-packages
 
 $(VENV)/.base: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -18,11 +18,12 @@ $(VENV)/.dev: $(VENV)/.base
 demo: $(VENV)/.base
 	$(BIN)/fedspan run
 
-debian:
-	tests/install-debian-packages
+system-packages: $(VENV)/.dev
+	tests/install-system-packages
 
 # The tests with real services mostly wait, so they run beside the others, in a network of their own.
-test: $(VENV)/.dev debian
+test: system-packages
+	$(BIN)/python -m tests.shipping.other_python
 	tests/services/isolated $(BIN)/pytest -q -m services -p no:cacheprovider > $(VENV)/services.log 2>&1 & \
 	services=$$!; \
 	$(BIN)/pytest -q -m "not services" -n 2 --dist loadfile; others=$$?; \
@@ -42,8 +43,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.dev debian
+bench: system-packages
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.latency
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gpu

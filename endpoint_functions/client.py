@@ -38,7 +38,7 @@ class Client:
         self._replica = worker.replica
         self._train, self._test = worker.samples(assignment.client)
         task = worker.task
-        self._seed = derive_seed(worker.job.seed, assignment.client, task.round, assignment.turn)
+        self._seed = client_seed(worker, assignment)
         self._plans = 0
         self.index, self.round, self.options = assignment.client, task.round, task.options
         self.model, self.device = self._replica.model, worker.device
@@ -142,6 +142,10 @@ class Client:
 
     def _batches(self, plan: Plan) -> Batches:
         return Batches(self._train, plan, self.device, self.training, self._worker.notice)
+
+
+def client_seed(worker: Worker, assignment: Assignment) -> int:
+    return derive_seed(worker.job.seed, assignment.client, worker.task.round, assignment.turn)
 
 
 def begin(client: Client) -> None:

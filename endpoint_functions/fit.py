@@ -56,7 +56,7 @@ def fit(
         steps: Iterable[list[tuple[Any, float]]] = batches.in_pieces(pieces)
         if type(objective).feed is not Objective.feed:
             steps = ([(batch, 1.0)] for batch in objective.feed(model, batches, memory))
-        step = _Step(model, objective, optimizer, adjust, training, replica.device)
+        step = Step(model, objective, optimizer, adjust, training, replica.device)
         losses, sizes = [], []
         for parts in steps:
             losses.append(step(parts))  # left on the device: reading it would stall the step
@@ -73,7 +73,7 @@ def _weighted_mean(losses: list[Tensor], sizes: list[int]) -> float | None:
     return sum(value * size for value, size in zip(values, sizes, strict=True)) / sum(sizes)
 
 
-class _Step:
+class Step:
     def __init__(
         self,
         model: nn.Module,

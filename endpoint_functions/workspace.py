@@ -30,8 +30,9 @@ class Workspace:
 
     def open(self) -> "Workspace":
         """Make what is absent: a purge may have taken any part of it."""
-        for folder in (self.blobs, self.incoming, self.tasks):
-            folder.mkdir(parents=True, exist_ok=True)
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self.folder, self.blobs, self.incoming, self.tasks):
+            folder.mkdir(mode=0o700, exist_ok=True)
         marker = self.folder / "workspace.json"
         if not marker.exists():
             write_json(marker, {"format": FORMAT})

@@ -51,7 +51,7 @@ class Evaluation:
         return [error for each in self.outcomes for error in each.failures.values()]
 
     def enter(self, record: Record) -> None:
-        """Put it in a round's record. An error at every site is a fault in the code, and raises."""
+        """Put it in a round's record. An error at every site is a fault in the code."""
         for outcome in self.outcomes:
             record.add_costs(outcome)
         if failures := self.failures:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from endpoint_functions.tasks import evaluate, preflight, train
+from endpoint_functions.tasks import evaluate, preflight, sending, train
 from endpoint_functions.tasks.report import Report
 from endpoint_functions.wire.messages import Json, Task
 from endpoint_functions.worker import Worker
@@ -39,14 +39,14 @@ def run_share(workspace: Workspace, task: Task, share: int, slot: int) -> Json |
             with workspace.lock(task.id, task.deadline):
                 found = [_remembered(workspace, task, path) for path in paths]
                 if not all(part or i == share for i, part in enumerate(found)):
-                    train.set_aside(worker, share, report)
+                    sending.set_aside(worker, share, report)
                     write_json(paths[share], report.to_json(task))
                     return None
                 reports = [
                     Report.from_json(p) if p and i != share else report for i, p in enumerate(found)
                 ]
                 merged = Report.merged(reports)
-                train.fold_shares(worker, reports, merged)
+                sending.fold_shares(worker, reports, merged)
                 write_json(reply_path, reply := merged.to_json(task))
                 for path in paths:
                     path.unlink(missing_ok=True)

@@ -30,6 +30,5 @@ def run(worker: Worker, share: int, report: Report) -> None:
                 scalars = {k: v for k, v in metrics.items() if isinstance(v, int | float)}
                 report.clients.append({"client": assignment.client, "metrics": scalars})
         except Exception as error:
-            error_json = worker.workspace.describe(error)
-            report.failures.append({"client": assignment.client, "error": error_json})
+            report.add_failure(assignment.client, worker.workspace.describe(error))
     report.counts = counts_to_json(total)

@@ -9,6 +9,7 @@ from endpoint_functions.measure import add_counts, counts_to_json
 from endpoint_functions.wire.mean import Update
 from endpoint_functions.wire.messages import Json, Task
 
+_FAILURES_IN_FULL = 5
 _JOINED = ("updates", "blobs", "clients", "stateful", "failures")
 
 
@@ -40,6 +41,19 @@ class Report:
             yield
         finally:
             self.loading += time.perf_counter() - started
+
+    def add_client(
+        self, client: int, samples: int, loss: float | None, steps: int, seconds: float
+    ) -> None:
+        self.clients.append(
+            {"client": client, "samples": samples, "loss": loss, "steps": steps, "seconds": seconds}
+        )
+
+    def add_failure(self, client: int, error: Json) -> None:
+        # Thousands of clients may fail alike, and the reply must still fit in one result.
+        if len(self.failures) >= _FAILURES_IN_FULL:
+            error = {**error, "message": error["message"][:200], "traceback": ""}
+        self.failures.append({"client": client, "error": error})
 
     def to_json(self, task: Task) -> Json:
         return {**vars(self), "folded": None, "task": task.id, "launch": task.launch}

@@ -1,0 +1,89 @@
+"""Each faster way to run a step gives what the ordinary one gives."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from endpoint_functions import cohort
+from endpoint_functions.tasks import train as training_task
+from orchestrator import Data, Training
+from tests.helpers import assert_same_bits, blobs, site, small_net, train
+
+
+@pytest.fixture
+def cohort_sizes(monkeypatch):
+    sizes = []
+
+    def noting(worker, assignments):
+        result = cohort.train_cohort(worker, assignments)
+        sizes.append(result and len(assignments))
+        return result
+
+    monkeypatch.setattr(training_task, "train_cohort", noting)
+    return sizes
+
+
+def run_on(data, model=None, **training):
+    parts = Data(data).split(9)
+    settings = Training(lr=0.1, batch_size=8, **training)
+    return train([site("a", parts)], model or small_net(), rounds=2, training=settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"momentum": 0.9, "weight_decay": 0.01, "epochs": 2}, {"max_samples": 11}, {"steps": 5}],
+)
+def test_a_cohort_equals_its_clients_one_by_one(settings, cohort_sizes, monkeypatch):
+    data = blobs(9 * 20 + 2)
+    together, again = run_on(data, **settings), run_on(data, **settings)
+    assert cohort_sizes == [7] * 4  # two clients have a sample more, and train alone
+    monkeypatch.setattr(cohort, "MOST_VALUES", 0)
+    alone = run_on(data, **settings)
+    assert_same_bits(together.model, again.model)
+    torch.testing.assert_close(together.model.state_dict(), alone.model.state_dict())
+    for key in ("train_loss", "samples", "steps"):
+        assert together.history[1][key] == pytest.approx(alone.history[1][key])
+
+
+def test_a_model_that_cannot_be_mapped_trains_client_by_client(cohort_sizes):
+    run = run_on(blobs(180), nn.Sequential(nn.Dropout(0.2), small_net()))
+    assert cohort_sizes == [None, None]
+    assert run.history[1]["train_loss"] < run.history[0]["train_loss"]
+
+
+def test_one_diverging_client_does_not_spoil_its_cohort():
+    inputs, labels = blobs(180).tensors
+    inputs[0] = torch.inf
+    run = run_on(TensorDataset(inputs, labels))
+    assert [record["clients"] for record in run.history] == [8, 8]
+    assert "client 'a/" in run.events[0]["message"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_stays_close_and_keeps_the_weights_in_full(precision, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    sites = [site("a", blobs(200), device=device)]
+    half, full = (
+        train(sites, small_net(), rounds=2, training=Training(lr=0.1, precision=each)).model
+        for each in (precision, "fp32")
+    )
+    torch.testing.assert_close(half.state_dict(), full.state_dict(), rtol=0, atol=0.02)
+    assert not torch.equal(half[0].weight, full[0].weight)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_takes_the_same_steps(monkeypatch):
+    graphs, real = [], torch.compile
+
+    def backend(graph, inputs):  # the default one needs a C++ compiler, and half a minute
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda model: real(model, backend=backend))
+    sites = [site("a", blobs(64))]
+    compiled = train(sites, small_net(), rounds=2, training=Training(compile=True))
+    assert graphs
+    assert_same_bits(compiled.model, train(sites, small_net(), rounds=2).model)
