@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from orchestrator.runs.kernel import kernel_shell
 from orchestrator.runs.progress import Progress, log
@@ -69,7 +69,9 @@ class LiveView:
         try:
             yield
         except OSError:
-            self._screen = Screen(self._scene)
+            broken, self._screen = self._screen, Screen(self._scene)
+            with suppress(OSError):
+                broken.close()  # a terminal's gives the standard streams back
 
 
 def _screen_class(background: bool) -> type[Screen]:

@@ -16,6 +16,7 @@ from endpoint_functions.wire.tensors import TensorFile, Tensors
 from orchestrator.building import SCHEMA_ATTRIBUTE, own_copy, rebuild
 from orchestrator.runs.files import CHECKPOINT, CLIENTS, MODEL, read_history, read_info, read_json
 from orchestrator.runs.folder import full_weights, load_state
+from orchestrator.runs.kernel import viewed_in_this_cell
 from orchestrator.runs.results import Results, flattened
 from orchestrator.runs.shelf import Shelf
 
@@ -111,10 +112,11 @@ class Run:
     def _results(self) -> Results:
         return Results(self.folder, self._info, self.history, self.clients)
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
+        """Below its own live view, which shows the same, a run is one line of text."""
         from orchestrator.runs.pages import run_card
 
-        return run_card(self._results)
+        return None if self.folder in viewed_in_this_cell() else run_card(self._results)
 
     def __repr__(self) -> str:
         return f"<Run {str(self.folder)!r}: {self.status}, {len(self.history)} rounds>"

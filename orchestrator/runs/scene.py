@@ -78,7 +78,7 @@ class Scene:
 
     def sites(self) -> tuple[dict[str, SiteStatus], str]:
         """The sites to list, and a count of the others. Troubled and busy ones are listed first."""
-        sites = {name: self._settled(each) for name, each in self.progress.sites.items()}
+        sites = {name: self._settled(name, each) for name, each in self.progress.sites.items()}
 
         def calm(name: str) -> tuple[bool, bool, bool]:
             return sites[name].state != "failed", not sites[name].note, sites[name].state == "done"
@@ -91,8 +91,9 @@ class Scene:
             f"and {others.total()} more: {states}" if others else "",
         )
 
-    def _settled(self, site: SiteStatus) -> SiteStatus:
+    def _settled(self, name: str, site: SiteStatus) -> SiteStatus:
         state = site.state
         if self.ended and state not in _AT_REST:
             state = "done" if self.progress.status == "finished" else "stopped"
-        return replace(site, state=state, note=printable(" ".join(site.note[:300].split()), 200))
+        note = site.note.removeprefix(f"site {name!r}").lstrip(":, ")
+        return replace(site, state=state, note=printable(" ".join(note[:300].split()), 200))

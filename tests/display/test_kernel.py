@@ -93,7 +93,7 @@ def test_a_figure_shows_exactly_once(book, source, count):
 
 def test_sites_and_runs_display_as_cards(book):
     assert "this machine" in shown(book.run("Site('here', 'MNIST')"))[0]
-    book.run("_ = plain_run('card')")
+    assert len(shown(book.run("plain_run('card')"))) == 1  # its live view, and no second card
     assert "round 3 of 3" in shown(book.run("Run.load('card')"))[0]
 
 

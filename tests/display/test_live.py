@@ -1,5 +1,6 @@
 """The live view in a log and in a terminal. Notebooks are in test_kernel.py."""
 
+import io
 import logging
 import os
 import re
@@ -159,6 +160,17 @@ def test_a_closed_pipe_ends_the_view_and_not_the_run(monkeypatch):
     assert run.status == "finished"
     with pytest.raises(BrokenPipeError):
         pipe.close()
+
+
+def test_a_terminal_that_hangs_up_ends_the_view_and_not_the_run(monkeypatch):
+    ours, theirs = os.openpty()
+    line = io.TextIOWrapper(io.FileIO(theirs, "w"), write_through=True)
+    monkeypatch.setattr(sys, "stderr", line)
+    monkeypatch.setenv("TERM", "xterm")
+    run = plain_run("run", on_round=lambda record: record["round"] == 1 and os.close(ours))
+    assert run.status == "finished"
+    assert sys.stderr is line
+    line.close()
 
 
 def test_a_terminal_keeps_one_frame_with_names_as_text(capsys):

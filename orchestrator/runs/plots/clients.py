@@ -104,7 +104,7 @@ def collaboration(results: Results) -> canvas.Plot:
     names = [client["client"] for client in results.clients]
     plot, (axes,) = canvas.new_plot(4.6, width=5.6)
     image = axes.imshow(weights, cmap="Blues", vmin=0, interpolation="nearest")
-    plot.colorbar(image, shrink=0.8).outline.set_visible(False)  # type: ignore[operator]
+    plot.colorbar(image, shrink=0.8).outline.set_visible(False)
     axes.spines[:].set_visible(False)
     canvas.name_ticks(axes.xaxis, names, rotation=90)
     canvas.name_ticks(axes.yaxis, names)

@@ -2,7 +2,7 @@
 
 import uuid
 
-from orchestrator.runs.kernel import kernel_shell, publish
+from orchestrator.runs.kernel import publish, viewed_in_this_cell
 from orchestrator.runs.pages import live_card
 from orchestrator.runs.scene import Scene
 from orchestrator.runs.screens.base import Screen
@@ -14,17 +14,12 @@ class NotebookScreen(Screen):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._id, self._cell = uuid.uuid4().hex, None
-        self.show_here()
+        self._id = uuid.uuid4().hex
+        self._show()
 
     def show_here(self) -> bool:
-        # Each execution has its own result object, and the count of executions moves too early.
-        cell = kernel_shell().displayhook.exec_result
-        if cell is None or cell is not self._cell:
-            self._cell, ended = cell, self.scene.ended
-            publish(self._bundle(), display_id=self._id)
-            if ended != self.scene.ended:  # the last update may have passed this output by
-                self.draw()
+        if self.scene.progress.folder not in viewed_in_this_cell():
+            self._show()
         return True
 
     def draw(self) -> None:
@@ -35,6 +30,13 @@ class NotebookScreen(Screen):
 
     def close(self) -> None:
         self.draw()
+
+    def _show(self) -> None:
+        viewed_in_this_cell().add(self.scene.progress.folder)
+        ended = self.scene.ended
+        publish(self._bundle(), display_id=self._id)
+        if ended != self.scene.ended:  # the last update may have passed this output by
+            self.draw()
 
     def _bundle(self) -> dict[str, str]:
         scene, progress = self.scene, self.scene.progress
