@@ -1,4 +1,4 @@
-"""ResNet-18 on 32x32 images on a GPU, against a plain DataLoader loop. The target is twice its speed.
+"""ResNet-18 on 32x32 images on a GPU, against a plain DataLoader loop. The target is 2x.
 
 `python -m benchmarks.gpu cpu 256` tries the script itself without a GPU.
 """

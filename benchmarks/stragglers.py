@@ -12,7 +12,7 @@ from orchestrator import Data, Federation, Site, Training
 from orchestrator.schedules import Buffered, Sync
 
 STEP_SECONDS = 0.01
-"""Each step is padded to this, or ten times this, so that four sites on two cores do not compete."""
+"""Steps are padded to this, or ten times this, so that four sites on two cores do not compete."""
 
 
 def paced(seconds):

@@ -159,6 +159,13 @@ class Connection:
     def settle(self, flight: Flight) -> Outcome:
         return settle(flight, self.roster, self.dispatcher.partition, self.shelf)
 
+    def sweep(self) -> None:
+        """Remove replies that landed just as they were given up."""
+        open_tasks = {flight.task.id for flight in self.dispatcher.flights}
+        for folder in self._inbox.iterdir():
+            if folder.name.partition(".")[0] not in open_tasks:
+                shutil.rmtree(folder, ignore_errors=True)
+
     def gather(self, flights: Sequence[Flight]) -> list[Outcome]:
         """Wait for all of these, and return their outcomes in the same order."""
         outcomes: dict[Flight, Outcome] = {}

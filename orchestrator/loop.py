@@ -58,6 +58,7 @@ class Loop:
 
     def _commit(self) -> None:
         self._folder.commit()
+        self._connection.sweep()
         self._dispatcher.settled = self.state.pointers
         self._dispatcher.settled_round = self.state.round
 

@@ -144,7 +144,7 @@ class Transport:
         if (size := sum(max(each, 64) for each in sizes.values())) > limit:
             raise BadReplyError(f"its reply of {size:,} bytes is past the limit of {limit:,}")
         trip.state = "sending"
-        folder = Path(tempfile.mkdtemp(dir=self._inbox))
+        folder = Path(tempfile.mkdtemp(prefix=f"{task.id}.", dir=self._inbox))
         fetched = False
         try:
             fetched = await self._carrier.fetch(answer["offer"], sizes, folder, trip)

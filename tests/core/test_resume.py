@@ -202,8 +202,8 @@ def test_a_newer_format_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"compression": "int8"}, {"schedule": Buffered(2)}],
-    ids=["lossless", "int8", "buffered"],
+    [{}, {"compression": "int8"}, {"schedule": Buffered(2)}, {"schedule": Sync(0.3, extra=2)}],
+    ids=["lossless", "int8", "buffered", "over-selection"],
 )
 @pytest.mark.slow
 def test_folders_do_not_grow_with_the_rounds(options, tmp_path):
