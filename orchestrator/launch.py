@@ -2,38 +2,24 @@
 
 import os
 import platform
-import shutil
 import threading
-import time
-from collections.abc import Mapping, Sequence
-from importlib import metadata
+from collections.abc import Mapping
 from pathlib import Path
 
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.job import Job, digest
-from endpoint_functions.models import Model
-from endpoint_functions.wire.messages import Json
-from endpoint_functions.wire.partition import Partition
 from endpoint_functions.wire.tensors import write_tensors
-from orchestrator.building import build
-from orchestrator.connection import Connection, OfflineError, shelve_weights
+from orchestrator.connection import Connection
 from orchestrator.loop import Loop
 from orchestrator.plan import Plan, refuse_changes
-from orchestrator.replies import SiteError, failure_of
-from orchestrator.roster import Member
-from orchestrator.runs.files import CLIENTS, read_json
+from orchestrator.preparation import await_sites, prepare, site_facts, write_clients
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.live import LiveView
-from orchestrator.runs.progress import Progress, SiteStatus, log
+from orchestrator.runs.progress import Progress, SiteStatus
 from orchestrator.runs.record import Record
 from orchestrator.runs.run import Run
-from orchestrator.runs.state import State
 from orchestrator.site import Site
 from orchestrator.threads import torch_threads
 from orchestrator.transport.channel import Channel
-
-COLD_START_SECONDS = 120.0
-"""However short the deadline of a round, workers get this long to start and open their data."""
 
 
 class _Stopped(BaseException):
@@ -52,11 +38,11 @@ class Launch:
     ) -> None:
         """Whatever can be refused without a site is refused here."""
         self._plan, self._channels = plan, channels
-        self._settings = plan.settings()
+        settings = plan.settings  # as they are now, though a callback may change them
         self._folder = folder = RunFolder(out, resume=resume)
         try:
             if folder.state:
-                refuse_changes(folder.info["settings"], self._settings)
+                refuse_changes(folder.info["settings"], settings)
             if len(folder.history) > plan.rounds:
                 raise FedspanError(
                     f"the run in {out} already has {len(folder.history)} rounds, more than the "
@@ -118,9 +104,10 @@ class Launch:
             tick=self._tick,
         )
         if not folder.state:  # `fedspan clean` must find the sites of a run that never began
-            folder.describe(sites=[_site_facts(member) for member in connection.roster.members])
-        self._survey(connection)
-        self._loop = loop = Loop(plan, self._prepare(connection), connection, folder, self.progress)
+            folder.describe(sites=[site_facts(member) for member in connection.roster.members])
+        await_sites(connection, plan.schedule, self.progress)
+        job = prepare(plan, connection, folder)
+        self._loop = loop = Loop(plan, job, connection, folder, self.progress)
         self.progress.status = "running"
         finished = loop.run()
         folder.commit()
@@ -132,117 +119,6 @@ class Launch:
             write_tensors(folder.path / "models" / f"{client}.safetensors", weights)
         connection.tidy(keep_states=True)
         return "finished" if finished else "stopped"
-
-    def _survey(self, connection: Connection) -> None:
-        """Wait for every site, or for a quorum once the deadline has passed since the first."""
-        schedule, members = self._plan.schedule, connection.roster.members
-        needed = min(schedule.needed(len(connection.roster)), len(connection.roster))
-        started = time.monotonic()
-        answered: list[float] = []
-        absent: dict[Member, SiteError] = {}
-
-        def has_quorum() -> bool:
-            return sum(len(member.clients) for member in members if member.survey) >= needed
-
-        def keep_waiting() -> bool:
-            if has_quorum():
-                return time.monotonic() < answered[0] + max(schedule.deadline, 10)
-            return time.monotonic() < started + schedule.deadline + COLD_START_SECONDS
-
-        for member, error in connection.survey(keep_waiting):
-            status = self.progress.sites[member.name]
-            if error and not (isinstance(error, OfflineError) and schedule.tolerates_absence):
-                status.state = "failed"
-                raise error
-            if error:
-                absent[member] = error
-            elif member.hello:
-                answered.append(time.monotonic())
-                status.state, status.device = "done", member.hello.device
-                if member.hello.problem:
-                    log.warning("%s: %s", member.label, member.hello.problem)
-        slow = "has not answered, and may be queued. Look at it with `fedspan check`"
-        missing = [absent.get(m) or SiteError(f"{m.label} {slow}") for m in members if not m.survey]
-        if not has_quorum():
-            raise failure_of("too few sites answered to begin", missing)
-        if missing:
-            log.warning("%s", failure_of("the run begins without these, which may join", missing))
-        elif not any(any(member.survey.train) for member in members if member.survey):
-            raise FedspanError("no site has a training sample. Check each site's data")
-
-    def _prepare(self, connection: Connection) -> Job:
-        plan, folder, members = self._plan, self._folder, connection.roster.members
-        schema = folder.info["schema"] if folder.state else connection.agree(plan.model)
-        model = build(plan.model, schema, plan.objective, plan.seed)
-        partition = Partition.of(model, plan.algorithm.learner.kept)
-        if not (partition.shared or partition.kept):
-            raise FedspanError("the model has nothing to train. Set requires_grad on some weights")
-        if partition.kept and plan.test:
-            raise FedspanError(
-                "each client keeps part of the model, so there is no whole one to try on test=. "
-                "Leave it out, and each client is evaluated on its own held-out data"
-            )
-        job = Job(model, partition, plan.algorithm.learner, schema, plan.seed)
-        facts = {"tensors": digest(partition)} | {
-            f"{m.label}: samples": f"{sum(m.survey.train)} #{digest(m.survey.train)[:8]}"
-            for m in members
-            if m.survey
-        }
-        if folder.state:
-            saved = folder.info["facts"]
-            refuse_changes(
-                {k: v for k, v in saved.items() if k in facts},
-                {k: facts[k] for k in facts if k in saved},
-            )
-            facts |= saved
-            for member, site in zip(members, folder.info["sites"], strict=True):
-                member.transport.workers = member.site.workers or site["workers"]
-        state = folder.state or State(*shelve_weights(job, folder.shelf))
-        connection.install(job, state.frozen, source=plan.model)
-        self._warn_of_space(members, state)
-        folder.describe(
-            status="running",
-            error=None,
-            settings=self._settings,
-            facts=facts,
-            model=plan.model.to_json() if isinstance(plan.model, Model) else None,
-            objective=plan.objective.name,
-            schema=schema,
-            aliases=partition.aliases,
-            sites=[_site_facts(member) for member in members],
-            versions={"python": platform.python_version()}
-            | {name: metadata.version(name) for name in ("fedspan", "torch")},
-        )
-        if not folder.state:
-            self._write_clients()
-            folder.stage(state, None)
-            folder.commit()
-        return job
-
-    def _warn_of_space(self, members: Sequence[Member], state: State) -> None:
-        wanted = 6 * state.model.path.stat().st_size + state.frozen.path.stat().st_size
-        free = {m.label: m.hello.free_bytes for m in members if m.hello}
-        free["the run folder"] = shutil.disk_usage(self._folder.path).free
-        for place in (place for place, room in free.items() if room < wanted):
-            log.warning(
-                "%s has less than the %.1f GB free that the run may need", place, wanted / 1e9
-            )
-
-    def _write_clients(self) -> None:
-        assert self._connection is not None
-        roster, path = self._connection.roster, self._folder.path / CLIENTS
-        resumed = self._folder.state and path.exists()
-        rows: list[Json] = read_json(path) if resumed else [{} for _ in range(len(roster))]
-        for member in roster.members:
-            for position, client in enumerate(member.clients):
-                rows[client] |= {"client": roster.name(client), "site": member.name}
-                if survey := member.survey:
-                    rows[client]["samples"] = survey.train[position]
-                    rows[client]["test_samples"] = survey.test[position]
-                    rows[client]["labels"] = survey.labels[position] if survey.labels else {}
-        for client, metrics in self._loop.client_metrics.items() if self._loop else ():
-            rows[client] |= metrics
-        self._folder.write(CLIENTS, rows)
 
     def _tick(self) -> None:
         if self.stop.is_set():
@@ -279,30 +155,8 @@ class Launch:
         folder.commit()
         if folder.state and folder.state.round:
             folder.export(folder.state, folder.info["aliases"])
-        if self._loop and self._loop.client_metrics:
-            self._write_clients()
+        if self._connection and self._loop and self._loop.client_metrics:
+            write_clients(folder, self._connection.roster, self._loop.client_metrics)
         folder.describe(status=status, error=message)
         self._loop = self._connection = None
         folder.shelf.sweep(only=folder.state.files() if folder.state else [])
-
-
-def _site_facts(member: Member) -> Json:
-    """What describes a site, and finds it again. An identity's secret is not among them."""
-    site, hello = member.site, member.hello
-    return {
-        "name": site.name,
-        "clients": len(member.clients),
-        "place": site._place,
-        "local": site._is_local,
-        "endpoint": site._endpoint_id,
-        "identity": site.identity,
-        "endpoint_config": site.endpoint_config and dict(site.endpoint_config),
-        "workers": member.workers,
-        "workspace": site.workspace,
-        "store": site._store,
-        **(
-            hello.model_dump(include={"python", "torch", "host", "device", "workspace"})
-            if hello
-            else {}
-        ),
-    }

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from endpoint_functions.data import Data
@@ -97,6 +98,7 @@ class Plan:
         every = self.evaluate_every
         return bool(every and (round % every == 0 or round == self.rounds))
 
+    @cached_property
     def settings(self) -> dict[str, str]:
         """What decides the result, in words. A resumed run must have the same."""
         settings = {

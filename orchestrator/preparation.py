@@ -1,0 +1,162 @@
+"""What happens before the first round of a launch."""
+
+import platform
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+
+from endpoint_functions.errors import FedspanError
+from endpoint_functions.job import Job, digest
+from endpoint_functions.models import Model
+from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.partition import Partition
+from orchestrator.building import build
+from orchestrator.connection import Connection, OfflineError, shelve_weights
+from orchestrator.plan import Plan, refuse_changes
+from orchestrator.replies import SiteError, failure_of
+from orchestrator.roster import Member, Roster
+from orchestrator.runs.files import CLIENTS, read_json
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.progress import Progress, log
+from orchestrator.runs.state import State
+from orchestrator.schedules.base import Schedule
+
+COLD_START_SECONDS = 120.0
+"""However short the deadline of a round, workers get this long to start and open their data."""
+
+
+def await_sites(connection: Connection, schedule: Schedule, progress: Progress) -> None:
+    """Wait for every site, or for a quorum once the deadline has passed since the first."""
+    members = connection.roster.members
+    needed = min(schedule.needed(len(connection.roster)), len(connection.roster))
+    started = time.monotonic()
+    answered: list[float] = []
+    absent: dict[Member, SiteError] = {}
+
+    def has_quorum() -> bool:
+        return sum(len(member.clients) for member in members if member.survey) >= needed
+
+    def keep_waiting() -> bool:
+        if has_quorum():
+            return time.monotonic() < answered[0] + max(schedule.deadline, 10)
+        return time.monotonic() < started + schedule.deadline + COLD_START_SECONDS
+
+    for member, error in connection.survey(keep_waiting):
+        status = progress.sites[member.name]
+        if error and not (isinstance(error, OfflineError) and schedule.tolerates_absence):
+            status.state = "failed"
+            raise error
+        if error:
+            absent[member] = error
+        elif member.hello:
+            answered.append(time.monotonic())
+            status.state, status.device = "done", member.hello.device
+            if member.hello.problem:
+                log.warning("%s: %s", member.label, member.hello.problem)
+    slow = "has not answered, and may be queued. Look at it with `fedspan check`"
+    missing = [absent.get(m) or SiteError(f"{m.label} {slow}") for m in members if not m.survey]
+    if not has_quorum():
+        raise failure_of("too few sites answered to begin", missing)
+    if missing:
+        log.warning("%s", failure_of("the run begins without these, which may join", missing))
+    elif not any(any(member.survey.train) for member in members if member.survey):
+        raise FedspanError("no site has a training sample. Check each site's data")
+
+
+def prepare(plan: Plan, connection: Connection, folder: RunFolder) -> Job:
+    """Build the model and give the sites the job. A new run gets its first checkpoint."""
+    members = connection.roster.members
+    schema = folder.info["schema"] if folder.state else connection.agree(plan.model)
+    model = build(plan.model, schema, plan.objective, plan.seed)
+    partition = Partition.of(model, plan.algorithm.learner.kept)
+    if not (partition.shared or partition.kept):
+        raise FedspanError("the model has nothing to train. Set requires_grad on some weights")
+    if partition.kept and plan.test:
+        raise FedspanError(
+            "each client keeps part of the model, so there is no whole one to try on test=. "
+            "Leave it out, and each client is evaluated on its own held-out data"
+        )
+    job = Job(model, partition, plan.algorithm.learner, schema, plan.seed)
+    facts = {"tensors": digest(partition)} | {
+        f"{m.label}: samples": f"{sum(m.survey.train)} #{digest(m.survey.train)[:8]}"
+        for m in members
+        if m.survey
+    }
+    if folder.state:
+        saved = folder.info["facts"]
+        refuse_changes(
+            {k: v for k, v in saved.items() if k in facts},
+            {k: facts[k] for k in facts if k in saved},
+        )
+        facts |= saved
+        for member, site in zip(members, folder.info["sites"], strict=True):
+            member.transport.workers = member.site.workers or site["workers"]
+    state = folder.state or State(*shelve_weights(job, folder.shelf))
+    connection.install(job, state.frozen, source=plan.model)
+    _warn_of_space(members, state, folder.path)
+    folder.describe(
+        status="running",
+        error=None,
+        settings=plan.settings,
+        facts=facts,
+        model=plan.model.to_json() if isinstance(plan.model, Model) else None,
+        objective=plan.objective.name,
+        schema=schema,
+        aliases=partition.aliases,
+        sites=[site_facts(member) for member in members],
+        versions={"python": platform.python_version()}
+        | {name: metadata.version(name) for name in ("fedspan", "torch")},
+    )
+    if not folder.state:
+        write_clients(folder, connection.roster, {})
+        folder.stage(state, None)
+        folder.commit()
+    return job
+
+
+def _warn_of_space(members: Sequence[Member], state: State, folder: Path) -> None:
+    wanted = 6 * state.model.path.stat().st_size + state.frozen.path.stat().st_size
+    free = {m.label: m.hello.free_bytes for m in members if m.hello}
+    free["the run folder"] = shutil.disk_usage(folder).free
+    for place in (place for place, room in free.items() if room < wanted):
+        log.warning("%s has less than the %.1f GB free that the run may need", place, wanted / 1e9)
+
+
+def write_clients(folder: RunFolder, roster: Roster, metrics: Mapping[int, Json]) -> None:
+    path = folder.path / CLIENTS
+    resumed = folder.state and path.exists()
+    rows: list[Json] = read_json(path) if resumed else [{} for _ in range(len(roster))]
+    for member in roster.members:
+        for position, client in enumerate(member.clients):
+            rows[client] |= {"client": roster.name(client), "site": member.name}
+            if survey := member.survey:
+                rows[client]["samples"] = survey.train[position]
+                rows[client]["test_samples"] = survey.test[position]
+                rows[client]["labels"] = survey.labels[position] if survey.labels else {}
+    for client, own in metrics.items():
+        rows[client] |= own
+    folder.write(CLIENTS, rows)
+
+
+def site_facts(member: Member) -> Json:
+    """What describes a site, and finds it again. An identity's secret is not among them."""
+    site, hello = member.site, member.hello
+    return {
+        "name": site.name,
+        "clients": len(member.clients),
+        "place": site._place,
+        "local": site._is_local,
+        "endpoint": site._endpoint_id,
+        "identity": site.identity,
+        "endpoint_config": site.endpoint_config and dict(site.endpoint_config),
+        "workers": member.workers,
+        "workspace": site.workspace,
+        "store": site._store,
+        **(
+            hello.model_dump(include={"python", "torch", "host", "device", "workspace"})
+            if hello
+            else {}
+        ),
+    }
