@@ -49,7 +49,7 @@ class Plan:
 
     def _epoch(self) -> tuple[Tensor, ...]:
         order = self._order(self.size)
-        return (order if self._chosen is None else self._chosen[order]).split(self.sizes)
+        return (order if self._chosen is None else self._chosen[order]).split_with_sizes(self.sizes)
 
     def __len__(self) -> int:
         return self._training.steps or self._training.epochs * len(self.sizes)

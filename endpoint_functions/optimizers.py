@@ -1,5 +1,6 @@
 """Building a client's optimizer, in the fastest form that gives the same steps."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ class PlainSGD:
     """
 
     def __init__(
-        self, parameters: list[Tensor], lr: float, momentum: float = 0, weight_decay: float = 0
+        self, parameters: Sequence[Tensor], lr: float, momentum: float = 0, weight_decay: float = 0
     ) -> None:
         self._parameters = parameters
         self._lr, self._momentum, self._weight_decay = lr, momentum, weight_decay

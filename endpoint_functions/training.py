@@ -114,7 +114,7 @@ class Training:
     def _check_optimizer(self) -> None:
         factory = optimizer_class(self.optimizer)
         if isinstance(self.optimizer, str):
-            known = factory.__init__.__code__.co_varnames  # type: ignore[misc]
+            known = factory.__init__.__code__.co_varnames
             for option in self.optimizer_arguments(lr=1.0):
                 if option not in known:
                     raise FedspanError(f"the optimizer {self.optimizer} takes no {option}")

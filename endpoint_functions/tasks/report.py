@@ -65,6 +65,7 @@ class Report:
     @staticmethod
     def merged(reports: list["Report"]) -> "Report":
         slowest = max(reports, key=lambda each: each.loading + each.training)
+        joined: Json = {key: [i for each in reports for i in vars(each)[key]] for key in _JOINED}
         return Report(
             device=", ".join(dict.fromkeys(each.device for each in reports)),
             threads=slowest.threads,
@@ -73,5 +74,5 @@ class Report:
             notices=list(dict.fromkeys(text for each in reports for text in each.notices)),
             counts=counts_to_json(add_counts(each.counts for each in reports)),
             value=reports[0].value,
-            **{key: [item for each in reports for item in vars(each)[key]] for key in _JOINED},
+            **joined,
         )

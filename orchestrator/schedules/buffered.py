@@ -73,7 +73,8 @@ class Buffered(Schedule):
     def discount(
         self, update: Update, staleness: int, base: Tensors, model: Tensors, buffers: Container[str]
     ) -> Update:
-        worth = (1 + staleness) ** -self.staleness_power * (self.mixing if self.size == 1 else 1)
+        worth: float = (1 + staleness) ** -self.staleness_power
+        worth *= self.mixing if self.size == 1 else 1
         if self.size > 1 and not staleness:
             return update
 

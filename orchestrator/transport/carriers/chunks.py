@@ -23,20 +23,20 @@ LARGE_BYTES = 200_000_000
 """In one direction of one task. That is 29 calls, of the 20 in 10 s that the service takes."""
 
 
-class _Manifest(Strict):
+class _Manifest(Strict, frozen=True):
     size: int
     pieces: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
 
 
-class _Offer(Strict):
+class _Offer(Strict, frozen=True):
     manifests: dict[str, _Manifest]
 
 
-class _Pieces(Strict):
+class _Pieces(Strict, frozen=True):
     pieces: list[tuple[str, int, str]]
 
 
-class _Receipt(Strict):
+class _Receipt(Strict, frozen=True):
     damaged: list[tuple[str, int]]
 
 
