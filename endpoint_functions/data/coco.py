@@ -18,7 +18,7 @@ def read(path: Path, request: Request) -> Splits:
         return _source(path, request), None
     if not _annotations(path):
         train, test = own_splits(path)
-        return _source(_one(train), request), test and _source(_one(test), request)
+        return _source(_one(train), request), _source(_one(test), request) if test else None
     if len(files := _annotations(path)) == 1:
         return _source(files[0], request), None
     tested = next((word for word in ("test", "val") if _named(files, word)), None)

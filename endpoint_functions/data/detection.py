@@ -9,4 +9,4 @@ from endpoint_functions.data.source import Request, Splits
 def read(request: Request) -> Splits:
     path = located(request)
     is_voc = path.is_dir() and any(suffix(file) == ".xml" for file in walk(path))
-    return (voc if is_voc else coco).read(path, request)
+    return voc.read(path, request) if is_voc else coco.read(path, request)

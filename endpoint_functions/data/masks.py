@@ -34,6 +34,7 @@ from endpoint_functions.errors import FedspanError
 MOST_CLASSES = 1000
 IGNORED = -100
 _COLOUR = 2**24  # added to a colour's code, which no grey value or palette index reaches
+_MANY_GREYS = 32
 _IMAGES = ("jpegimages", "images", "image", "imgs", "img")
 _MASKS = ("segmentationclass", "masks", "mask", "labels", "annotations")
 
@@ -42,14 +43,16 @@ def read(request: Request) -> Splits:
     path = located(request)
     if child(path, *_IMAGES) is None:
         train, test = own_splits(path)
-        return _source(*_folders(train), request), test and _source(*_folders(test), request)
+        return _source(*_folders(train), request), _source(
+            *_folders(test), request
+        ) if test else None
     images, masks = _folders(path)
     if lists := voc_lists(path, "segmentation"):
         source = _source(images, masks, request, lists[0])
-        return source, lists[1] and _source(images, masks, request, lists[1])
+        return source, _source(images, masks, request, lists[1]) if lists[1] else None
     (images, test_images), (masks, test_masks) = own_splits(images), own_splits(masks)
     source = _source(images, masks, request)
-    return source, test_images and _source(test_images, test_masks or masks, request)
+    return source, _source(test_images, test_masks or masks, request) if test_images else None
 
 
 def _folders(path: Path) -> tuple[Path, Path]:
@@ -107,12 +110,14 @@ class Masks(Field):
 
     def summarize(self, rows: Rows) -> Json:
         values: set[int] = set()
-        styles = {}
+        styles, white, between = {}, 0, 0
         for file, image in zip(self.files, self.images, strict=True):
             pixels, style = _pixels(file)
             if pixels.shape[::-1] != upright_size(image):
                 raise FedspanError(f"{file} and {image} differ in size. Export the mask again.")
             own = set(np.unique(pixels).tolist())
+            white += int(np.count_nonzero(pixels == 255))
+            between += int(np.count_nonzero((pixels > 0) & (pixels < 255)))
             values |= own
             styles["white" if style == "greys" and own - {0} == {255} else style] = 1
             if len(values) > MOST_CLASSES:
@@ -120,6 +125,11 @@ class Masks(Field):
                     f"with {file}, the masks have over {MOST_CLASSES:,} values, the limit. Export "
                     "them without smoothing."
                 )
+        if len(values) > _MANY_GREYS and white > between and self.ignore is None:
+            raise FedspanError(
+                f"masks such as {self.files[0]} look black and white with smoothed edges. Export "
+                "them without smoothing, or give Data(ignore=255) if 255 marks unlabelled pixels."
+            )
         return {
             "same": {"ignore": self.ignore, "classes": self.names},
             "most": {"values": dict.fromkeys(map(str, values), 1), "styles": styles},

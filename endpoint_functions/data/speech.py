@@ -40,7 +40,7 @@ def read(request: Request) -> Splits:
                 "clips. Or name the table itself as the data."
             )
         train = only
-    return _source(train, request), test and _source(test, request)
+    return _source(train, request), _source(test, request) if test else None
 
 
 def spoken(text: str) -> str:

@@ -17,6 +17,9 @@ from endpoint_functions.data.tables import Chunk, chunks
 from endpoint_functions.data.text_store import TextStore
 from endpoint_functions.errors import FedspanError
 
+# Real reviews can be empty. But a row of units or totals would become a class of its own.
+_NOT_A_SAMPLE = "the first or last row has no text, like a row of units or totals. Remove it."
+
 
 def read(request: Request) -> Splits:
     reader = _running_text if request.target == "tokens" else _labelled
@@ -36,7 +39,12 @@ def _labelled(path: Path, request: Request) -> Source:
         for chunk in chain([first], rows):
             labels.add(chunk)
             groups.add(chunk)
-            yield from _texts(chunk, names)
+            found = list(_texts(chunk, names))
+            if chunk is first and not found[0]:
+                raise chunk.error(0, names[0], _NOT_A_SAMPLE)
+            yield from found
+        if not found[-1]:
+            raise chunk.error(-1, names[0], _NOT_A_SAMPLE)
 
     return Source(Documents(_stored(texts(), path), request), labels.field(), groups.columns())
 

@@ -110,7 +110,7 @@ class Tokens(Field):
         numbers = {"kind": "numbers", "vocabulary": largest + 3, **spare}
         if needs.get("pretrained"):
             numbers |= {"vocabulary": largest + 1, "pad": 0, "mask": None}
-        tokenizer = needs.get("schema", {}).get("tokenizer") or numbers
+        tokenizer: Json = needs.get("schema", {}).get("tokenizer") or numbers
         if largest >= tokenizer["vocabulary"]:
             raise FedspanError(
                 f"the token files have numbers beyond the model's {tokenizer['vocabulary']:,} "

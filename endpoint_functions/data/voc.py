@@ -16,9 +16,11 @@ LARGEST_XML = 2**24
 
 def read(folder: Path, request: Request) -> Splits:
     if lists := voc_lists(folder, "main"):
-        return _source(folder, lists[0], request), lists[1] and _source(folder, lists[1], request)
+        return _source(folder, lists[0], request), _source(folder, lists[1], request) if lists[
+            1
+        ] else None
     train, test = own_splits(folder)
-    return _source(train, None, request), test and _source(test, None, request)
+    return _source(train, None, request), _source(test, None, request) if test else None
 
 
 def _source(folder: Path, listing: Path | None, request: Request) -> Source:

@@ -23,9 +23,9 @@ class Detectors(TorchvisionClassifiers):
         return {"size": trained} if model.pretrained else {}
 
     def build(self, model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
-        _check(model, objective, "boxes", "detection")
+        _check(model, schema, objective, "boxes", "detection")
         (_, short, long), outputs, options = sizes(model, schema)
-        if not model.name.lower().startswith("ssd"):  # which has one fixed size
+        if not (model.name.lower().startswith("ssd") or schema.get("given")):  # SSD's is fixed
             options = {"min_size": short, "max_size": long} | options
         return _network(self, model, outputs, options)
 
@@ -44,15 +44,22 @@ class Segmenters(TorchvisionClassifiers):
         return needs
 
     def build(self, model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
-        _check(model, objective, "masks", "segmentation")
+        _check(model, schema, objective, "masks", "segmentation")
         shape, outputs, options = sizes(model, schema)
         network = _network(self, model, outputs, options)
         return accepting(network, shape, fitted(model.name, shape, {"channels": 3}))
 
 
-def _check(model: Model, objective: Objective, target: str, name: str) -> None:
+def _check(
+    model: Model, schema: dict[str, Any], objective: Objective, target: str, name: str
+) -> None:
     if objective.target not in (None, target):
         raise FedspanError(f'{model.name} is a model for objective="{name}". Pass that.')
+    if schema.get("given") and "outputs" not in model.options:
+        raise FedspanError(
+            "a Dataset does not say how many classes it has. Count them, with the background: "
+            f"Model({model.name!r}, outputs=...)."
+        )
 
 
 def _weights(model: Model) -> Any:

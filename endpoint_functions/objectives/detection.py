@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from endpoint_functions.errors import FedspanError
@@ -17,22 +18,40 @@ class Detection(Objective):
     target = "boxes"
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        images, targets = batch
-        losses = model(list(images), list(map(_without_crowds, targets)))
+        images, targets = _lists(batch)
+        losses = model(images, list(map(_without_crowds, targets)))
         if not isinstance(losses, Mapping):
             raise FedspanError("in training, a detector must return a dict of losses.")
-        total: Tensor = sum(losses.values())
-        return total
+        return torch.stack(list(losses.values())).sum()
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        images, targets = batch
+        images, targets = _lists(batch)
         with _giving_losses(model):
             counts = totals(self.loss(model, batch), len(images))
-        return counts | match_counts(model(list(images)), targets, self.schema["outputs"])
+        return counts | match_counts(model(images), targets, self._classes(model))
 
     def metrics(self, counts: Mapping[str, Tensor]) -> Metrics:
         loss = float(counts["loss"]) / max(float(counts["count"]), 1)
         return {"loss": loss, **average_precision(counts)}
+
+    def _classes(self, model: nn.Module) -> int:
+        """A Dataset does not say how many classes it has, so then the model's head does."""
+        if self.schema.get("target") == self.target:
+            return int(self.schema["outputs"])
+        for name, module in model.named_modules():
+            if name.endswith("cls_score"):
+                return len(module.weight)
+            for size in ("num_classes", "num_columns"):
+                if isinstance(count := getattr(module, size, None), int):
+                    return count
+        raise FedspanError("give the detector the attribute num_classes, background included.")
+
+
+def _lists(batch: Any) -> tuple[list[Tensor], list[Any]]:
+    images, targets = batch
+    if isinstance(targets, Mapping):  # a Dataset's samples that could be stacked
+        targets = [{name: each[n] for name, each in targets.items()} for n in range(len(images))]
+    return list(images), list(targets)
 
 
 def _without_crowds(target: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

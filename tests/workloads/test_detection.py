@@ -198,3 +198,15 @@ def test_measuring_the_loss_leaves_batch_norm_alone_and_takes_images_without_box
     assert counts["boxes"].tolist() == [0, 2, 3]
     assert norm.num_batches_tracked == 0
     assert not any(each.training for each in model.modules())
+
+
+@pytest.mark.slow
+def test_a_dataset_as_torchvision_has_it_gives_the_counts_of_the_files():
+    files, model = boxes(samples.voc("voc", 8)), networks.small_faster_rcnn().eval()
+    given = boxes(list(zip(*files.whole(), strict=True)))
+    counts = []
+    for found in (files, given):
+        torch.manual_seed(0)
+        objective = as_objective("detection").prepared(found.schema, CPU)
+        counts.append(objective.measure(model, found.whole()))
+    torch.testing.assert_close(*counts)

@@ -136,3 +136,11 @@ def test_staged_weights_fill_all_but_the_head(name, objective, head, monkeypatch
     same = [key for key in built if built[key].equal(published[key])]
     assert head not in same
     assert set(same) == {key for key in built if built[key].shape == published[key].shape}
+
+
+def test_a_binary_mask_with_smoothed_edges_is_not_read_as_many_classes():
+    ramp = np.linspace(-1000, 1255, 1024).clip(0, 255).astype(np.uint8).reshape(32, 32)
+    data = folder_with(ramp)
+    picture(Path("site/Images/a.jpg"), size=(32, 32))
+    with pytest.raises(FedspanError, match="smoothed edges"):
+        masks(data)

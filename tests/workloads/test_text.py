@@ -160,10 +160,10 @@ def test_leaf_text_by_user():
 
 
 def test_a_document_keeps_its_first_tokens():
-    path = samples.table("a.csv", ["text", "label"], [["abcdefghij", "x"], ["", "y"]])
+    path = samples.table("a.csv", ["text", "label"], [["abcdefghij", "x"], ["", "y"], ["k", "y"]])
     found = read(Data(path, text="text", tokenizer="bytes", window=5, holdout=0))
-    assert spelled(found.whole()[0]) == "abcd"
-    assert found.whole()[0]["attention_mask"].sum(1).tolist() == [5, 1]
+    assert spelled(found.whole()[0]) == "abcdk"
+    assert found.whole()[0]["attention_mask"].sum(1).tolist() == [5, 1, 2]
 
 
 def embedded(vectors, name="vectors.txt"):
@@ -205,3 +205,9 @@ def test_a_missing_library_gives_its_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(FedspanError, match=r'pip install "\.\[text\]"'):
         running_text(write(Path("a.txt"), "text"), tokenizer="distilbert/distilgpt2")
+
+
+@pytest.mark.parametrize(("rows", "line"), [(",-\ngood,5\nbad,1", 2), ("good,5\nbad,1\n,6", 4)])
+def test_a_row_of_units_or_totals_does_not_become_a_class(rows, line):
+    with pytest.raises(FedspanError, match=f"row {line}, column 'text'.*units or totals"):
+        read(Data(write(Path("a.csv"), f"text,stars\n{rows}"), text="text"))
