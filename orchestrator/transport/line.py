@@ -76,7 +76,8 @@ class Line:
                     patience = min(patience * 2, LONGEST_PROBE_SECONDS)
                     continue
                 probes -= done
-                if not done & copies and any(map(_found_idle, done)):
+                idle = [_found_idle(probe) for probe in done - copies]  # reads every error too
+                if not done & copies and any(idle):
                     # The answer may be just behind the probe's.
                     done, _ = await asyncio.wait(copies, timeout=FIRST_PROBE_SECONDS / 10)
                     if not (done := {each for each in copies if each.done()}):
