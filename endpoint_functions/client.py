@@ -116,7 +116,7 @@ class Client:
                 loss = loss * torch.full_like(loss, share * source.last_size / self.samples)
                 loss.backward()
                 total += loss.detach()
-        self._replica.after_training(own_loop=False)
+        self._replica.after_training()
         scale = self.samples / max(plan.seen, 1)
         if self.loss is None:
             self.loss = float(total) * scale
@@ -150,6 +150,7 @@ def client_seed(worker: Worker, assignment: Assignment) -> int:
 
 def begin(client: Client) -> None:
     """Load a client's weights, and seed whatever its data and model may draw from."""
+    client._replica.reset()
     client.load(client.received["model"])
     client.load(client.state.get(KEPT, client._replica.initial_kept))
     torch.default_generator.manual_seed(client._seed)

@@ -73,8 +73,11 @@ def _derive(workspace: Workspace, base: str, patch: str, target: str, timeout: f
 
 
 def _is_early(workspace: Workspace, task: Task) -> bool:
-    """Whether it overtook a task that it builds on. Waiting could hold that task's only worker."""
-    return not all((workspace.tasks / f"{name}.lock").exists() for name in task.after)
+    """Wait for what it builds on only if that is running, or this could hold its only worker."""
+    for share in task.after:
+        with workspace.lock(share, task.deadline):
+            pass
+    return not all((workspace.tasks / f"{each}.reply").exists() for each in task.predecessors)
 
 
 def _probe(workspace: Workspace, request: Json) -> Json:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from endpoint_functions.batches import Batches
+from endpoint_functions.errors import FedspanError
 from endpoint_functions.objectives import Objective
 from endpoint_functions.optimizers import build_optimizer
 from endpoint_functions.replica import Replica
@@ -62,7 +63,7 @@ def fit(
             losses.append(step(parts))  # left on the device: reading it would stall the step
             sizes.append(batches.last_size)
         result = Fit(len(losses), _weighted_mean(losses, sizes))
-    replica.after_training(own_loop=training.loop is not None)
+    replica.after_training()
     return result
 
 
@@ -92,13 +93,21 @@ class Step:
         if isinstance(self._optimizer, torch.optim.LBFGS):  # it takes gradients many times a step
             loss: Tensor = self._optimizer.step(lambda: self._gradients(parts))
             return loss
-        loss = self._gradients(parts)
         if self._scaler:
-            self._scaler.step(self._optimizer)
-            self._scaler.update()
-        else:
-            self._optimizer.step()
+            return self._scaled_step(self._scaler, parts)
+        loss = self._gradients(parts)
+        self._optimizer.step()
         return loss
+
+    def _scaled_step(self, scaler: torch.GradScaler, parts: list[tuple[Any, float]]) -> Tensor:
+        """A round is short, so a batch that overflows is repeated at a lower scale, not skipped."""
+        while (scale := scaler.get_scale()) >= 2**-8:
+            loss = self._gradients(parts)
+            scaler.step(self._optimizer)
+            scaler.update()
+            if scaler.get_scale() >= scale:
+                return loss
+        raise FedspanError("its gradients overflow in fp16 at any scale. Use precision='bf16'")
 
     def _gradients(self, parts: list[tuple[Any, float]]) -> Tensor:
         self._optimizer.zero_grad()

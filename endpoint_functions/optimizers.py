@@ -65,6 +65,8 @@ def build_optimizer(replica: Replica, training: Training, lr: float) -> Any:
     if (
         ordinary
         and factory in (torch.optim.Adam, torch.optim.AdamW)
+        # With a fused one, a GradScaler in the user's loop would leave the gradients scaled.
+        and not training.loop
         and not {"fused", "foreach", "differentiable"} & arguments.keys()
         # The fused kernels walk memory in order, so every tensor must be laid out alike.
         and not replica.channels_last

@@ -19,10 +19,13 @@ class Replica:
         self.model = move_model(job.model, device)
         accept_float32(self.model)
         self._tie()
-        self._find_tensors()
+        self._learns: dict[str, bool] = {}
+        self.reset()
         self.load(frozen)
         self.initial_kept = {name: frozen[name] for name in job.partition.kept}
-        self._mark_frozen()
+        fixed = {name: self.tensors[name] for name in job.partition.frozen}
+        self._versions = {n: t._version for n, t in fixed.items() if isinstance(t, nn.Parameter)}
+        self._masks = {n: t.clone() for n, t in fixed.items() if n not in self._versions}
         modules = list(self.model.modules())
         self.has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in modules)
         self.has_sparse_gradients = any(getattr(m, "sparse", False) is True for m in modules)
@@ -42,17 +45,17 @@ class Replica:
                 owner, _, attribute = alias.rpartition(".")
                 setattr(self.model.get_submodule(owner), attribute, tensors[name])
 
-    def _find_tensors(self) -> None:
-        self.tensors = live_tensors(self.model)
-        self.parameters = {name: self.tensors[name] for name in self.job.partition.parameters}
+    def reset(self) -> None:
+        """Undo what an earlier client's loop may have done beyond the values."""
+        self._find_tensors()
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(self._learns.setdefault(name, parameter.requires_grad))
         self.trainable = [each for each in self.model.parameters() if each.requires_grad]
 
-    def _mark_frozen(self) -> None:
-        self._frozen_versions = {
-            name: self.tensors[name]._version
-            for name in self.job.partition.frozen
-            if isinstance(self.tensors[name], nn.Parameter)
-        }
+    def _find_tensors(self) -> None:
+        """A forward pass may assign a new tensor to a buffer, and a loop may do so to anything."""
+        self.tensors = live_tensors(self.model)
+        self.parameters = {name: self.tensors[name] for name in self.job.partition.parameters}
 
     def arrange(self, *, channels_last: bool) -> None:
         """Set the memory format of convolution weights, which activations then follow."""
@@ -74,15 +77,20 @@ class Replica:
         """Views of the named tensors, valid until the next client is loaded."""
         return {name: self.tensors[name].detach() for name in names}
 
-    def after_training(self, *, own_loop: bool) -> None:
-        # A forward pass may assign a new tensor to a buffer, and a loop may do so to anything.
-        if own_loop or len(self.tensors) > len(self.parameters):
-            self._find_tensors()
-        for name, version in self._frozen_versions.items():
+    def after_training(self) -> None:
+        self._find_tensors()
+        changed = "changed in training, but it is frozen and travels only once"
+        for name, version in self._versions.items():
             if self.tensors[name]._version != version:
                 raise FedspanError(
-                    f"{name} changed in training, but it is frozen and travels only once. "
-                    "Set its requires_grad before the run, or register it as a buffer"
+                    f"{name} {changed}. Set its requires_grad before the run, or register it as "
+                    "a buffer"
+                )
+        for name, mask in self._masks.items():
+            if not torch.equal(self.tensors[name].nan_to_num(), mask.nan_to_num()):
+                raise FedspanError(
+                    f"{name} {changed}, because it starts at infinity, which has no mean. Give "
+                    "it a finite first value, as by running one batch through the model"
                 )
 
     @cached_property

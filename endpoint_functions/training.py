@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -26,6 +27,12 @@ def optimizer_class(optimizer: str | Callable[..., Any]) -> Callable[..., Any]:
             f"there is no optimizer {optimizer!r}. {suggestion(str(optimizer), _OPTIMIZERS)}"
         )
     return _OPTIMIZERS[optimizer.lower()]
+
+
+def use_plain_numbers(settings: object) -> None:
+    """A sweep over a NumPy array gives its own kind of number, which JSON does not take."""
+    given = vars(settings)
+    given |= {name: each.item() for name, each in given.items() if isinstance(each, np.generic)}
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
@@ -76,6 +83,7 @@ class Training:
     """Also evaluate each client's own model, before averaging."""
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         for name in ("epochs", "batch_size"):
             check_count(name, getattr(self, name))
         for name in ("steps", "eval_batch_size", "max_samples"):

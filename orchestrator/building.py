@@ -17,6 +17,7 @@ from endpoint_functions.weights import live_tensors, unwrap
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.site import resolved
+from orchestrator.threads import seeded
 
 SCHEMA_ATTRIBUTE = "_fedspan_schema"
 """A trained model remembers its classes and preprocessing, for `Federation.evaluate`."""
@@ -39,8 +40,7 @@ def as_model(value: Any) -> Any:
 
 def build(model: Any, schema: Json, objective: Objective, seed: int) -> nn.Module:
     """A user's own module is returned as it is, and must only be read."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         if isinstance(model, nn.Module):
             return _with_shapes(model, schema)
         built = build_model(model, schema, objective) if isinstance(model, Model) else model()

@@ -28,7 +28,7 @@ from orchestrator.roster import Member
 from orchestrator.runs.progress import log
 from orchestrator.runs.record import Record, prefixed
 from orchestrator.schedules.base import TWELVE_HOURS, Schedule, Tally
-from orchestrator.threads import torch_threads
+from orchestrator.threads import seeded, torch_threads
 
 CPU = torch.device("cpu")
 
@@ -92,17 +92,20 @@ def who_evaluates(
 ) -> dict[Member, float]:
     """The sites to ask after a round, with the seconds to wait for each.
 
-    A site whose workers are all training would hold the others up, so it is asked only after the
-    last round, and then waited for about as long as a task has been seen to take.
+    A site whose workers may all be training would hold the others up, so it is asked only after
+    the last round, and then waited for about as long as a task has been seen to take.
     """
     roster, dispatcher = connection.roster, connection.dispatcher
     absent = {roster.member_of(c) for c, e in tally.failures.items() if isinstance(e, AbsentError)}
     present = [each for each in roster.members if each not in absent and each.has_test_data]
     tasks = Counter(flight.member for flight in dispatcher.flights)
     answered = {roster.member_of(client) for client in tally.accepted}
-    ready = [each for each in present if tasks[each] < each.workers] or [
-        each for each in present if each in answered
-    ]
+    ready = [
+        each
+        for each in present
+        if tasks[each] < min(each.workers, len(each.clients))
+        and (each in answered or each not in dispatcher.behind)
+    ] or [each for each in present if each in answered]
     brief = min(schedule.deadline, 5 + 2 * dispatcher.longest)
     return {
         each: schedule.deadline if each in ready else brief
@@ -167,8 +170,9 @@ class CentralTest:
         self._replica = Replica(copy, frozen, CPU)
 
     def metrics(self, weights: Mapping[str, torch.Tensor]) -> Json:
+        self._replica.reset()
         self._replica.load(weights)
-        with torch_threads(4), torch.random.fork_rng(devices=[]):
+        with torch_threads(4), seeded(0):
             counts = measure(
                 self._replica.model, self._objective, self._samples, self._training, CPU
             )

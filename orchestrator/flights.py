@@ -146,8 +146,11 @@ class Dispatcher:
 
     def _floor(self, member: Member, blobs: Mapping[str, Blob]) -> int:
         open_tasks = [flight for flight in self.flights if flight.member is member]
-        names = [*blobs, *(name for flight in open_tasks for name in flight.blobs)]
-        return min([self.settled_round, *(r for r in map(round_of, names) if r is not None)])
+        needs = [set(blobs), *(set(flight.blobs) for flight in open_tasks)]
+        # A task never removes its own blobs, so those that all of them name may be of any age.
+        rounds = map(round_of, set.union(*needs) - set.intersection(*needs))
+        sent = (flight.task.round for flight in open_tasks)
+        return min([self.settled_round, *sent, *(each for each in rounds if each is not None)])
 
     def _reply_limit(self, task: Task) -> int:
         """A quarter over the plain tensors: no coding comes near that."""

@@ -1,5 +1,6 @@
 """One start or resume of a run: from the plan, through the loop, to a closed folder."""
 
+import errno
 import os
 import platform
 import threading
@@ -59,7 +60,22 @@ class Launch:
         self._loop: Loop | None = None
 
     def run(self) -> Run:
-        folder, status, message = self._folder, "failed", None
+        try:
+            self._run()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise FedspanError(
+                f"the disk of {error.filename or self._folder.path} is full or over its quota. "
+                "Free some space and resume: the last checkpoint is whole"
+            ) from error
+        run = Run(self._folder.path, self._plan.model)
+        if self._folder.state:
+            _ = run.model  # now, while the user's own module is as it was
+        return run
+
+    def _run(self) -> None:
+        status, message = "failed", None
         try:
             with torch_threads(1):
                 status = self._train()
@@ -72,22 +88,14 @@ class Launch:
             message = str(error)
             if self.progress.history:
                 error.add_note(self._farewell())
-            if isinstance(error, OSError) and not isinstance(error, ConnectionError):
-                raise FedspanError(
-                    f"{error}. If the disk of {folder.path} is full, free some space and resume"
-                ) from error
             raise
         finally:
             try:
                 self._finish(status, message)
             finally:
-                folder.close()
+                self._folder.close()
                 self.progress.status, self.progress.error = status, message
                 self.view.close()
-        run = Run(folder.path, self._plan.model)
-        if folder.state:
-            _ = run.model  # now, while the user's own module is as it was
-        return run
 
     def _train(self) -> str:
         plan, folder = self._plan, self._folder

@@ -44,7 +44,7 @@ class Loop:
         """Train until the last round. False if `on_round` or `patience` ended it earlier."""
         plan = self._plan
         while self.state.round < plan.rounds:
-            if self._is_out_of_patience():
+            if plan.patience and self.state.since_best >= plan.patience:
                 return False
             record = Record(self.state.round + 1, self._roster, self._warned)
             self.state = self._round(record)
@@ -96,9 +96,8 @@ class Loop:
         state = replace(self.server.step(state), pointers=pointers, schedule=memory)
         counted.sort(key=lambda each: each.flight.task.id)
         record.values |= merge_counts(self._objective, counted, "local").metrics
-        if self._plan.evaluates(record.round):
-            self._evaluate(state, record, tally)
-        return self._with_best(state, record)
+        whole = self._plan.evaluates(record.round) and self._evaluate(state, record, tally)
+        return self._with_best(state, record, comparable=whole)
 
     def _due(self, round: int) -> list[Flight]:
         return [flight for flight in self._dispatcher.flights if flight.task.round <= round]
@@ -135,7 +134,8 @@ class Loop:
             return False
         staleness = tally.round - flight.task.round
         if self._schedule.is_too_stale(staleness):
-            record.event("stale", member, f"{member.label}: dropped, {staleness} rounds old")
+            advice = "its update was too old to count. If that recurs, raise size or max_staleness"
+            record.event("stale", member, f"{member.label}: {advice}", warn=True)
             return False
         status.device = outcome.reply.device
         pointers.update(dict.fromkeys(outcome.reply.stateful, flight.task.id))
@@ -174,10 +174,11 @@ class Loop:
             headline = f"round {tally.round} goes on without {len(tally.failures)} of its clients"
             log.warning("%s", failure_of(headline, list(tally.failures.values())))
 
-    def _evaluate(self, state: State, record: Record, tally: Tally) -> None:
+    def _evaluate(self, state: State, record: Record, tally: Tally) -> bool:
+        """Whether all the test data was reached."""
         if self._test:
             record.values |= self._test.metrics(state.model)
-            return
+            return True
         evaluation = at_sites(
             self._connection,
             who_evaluates(
@@ -189,27 +190,24 @@ class Loop:
         )
         evaluation.enter(record)
         self.client_metrics |= evaluation.by_client
+        owners = [each for each in self._roster.members if each.survey and each.has_test_data]
+        return not evaluation.failures and all(each in evaluation.by_site for each in owners)
 
-    def _with_best(self, state: State, record: Record) -> State:
+    def _with_best(self, state: State, record: Record, *, comparable: bool) -> State:
         """Track the lowest test loss, or the training loss of a run that evaluates nothing."""
         if self._plan.patience is None:
-            return replace(state, best=None, best_round=state.round, best_loss=None)
+            return replace(state, best=None, best_round=0, best_loss=None, since_best=0)
         tested = self._plan.evaluate_every and (
             self._test or any(member.has_test_data for member in self._roster.members)
         )
-        loss = record.to_json()["test_loss" if tested else "train_loss"]
-        if loss is None or (state.best_loss is not None and loss >= state.best_loss):
+        if tested and not comparable:
             return state
-        return replace(state, best=state.model, best_round=state.round, best_loss=loss)
-
-    def _is_out_of_patience(self) -> bool:
-        """Patience counts the rounds that were measured since the best one."""
-        if self._plan.patience is None or self.state.best is None:
-            return False
-        since = self._progress.history[self.state.best_round :]
-        tested = self._progress.history[self.state.best_round - 1]["test_loss"] is not None
-        measured = [each for each in since if not tested or self._plan.evaluates(each["round"])]
-        return len(measured) >= self._plan.patience
+        loss = record.to_json()["test_loss" if tested else "train_loss"]
+        if loss is not None and (state.best_loss is None or loss < state.best_loss):
+            return replace(
+                state, best=state.model, best_round=state.round, best_loss=loss, since_best=0
+            )
+        return replace(state, since_best=state.since_best + (state.best is not None))
 
 
 def is_true(value: object) -> bool:

@@ -10,7 +10,7 @@ from endpoint_functions.data import Data
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.job import digest
 from endpoint_functions.objectives import Objective
-from endpoint_functions.training import Training, check_count
+from endpoint_functions.training import Training, check_count, use_plain_numbers
 from endpoint_functions.wire.codecs import codecs_for
 from endpoint_functions.wire.messages import Json
 from orchestrator.algorithms.base import Algorithm, Setup
@@ -43,6 +43,7 @@ class Plan:
     on_round: Callable[[Json], object] | None
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         check_count("rounds", self.rounds)
         check_count("seed", self.seed, least=0)
         if self.rounds > MOST_ROUNDS:
@@ -84,6 +85,11 @@ class Plan:
             raise FedspanError(
                 f"{type(self.objective).__name__} makes its own batches, which processes cannot "
                 "share. Leave out processes"
+            )
+        if self.patience and self.schedule.asynchronous and self.test is None:
+            raise FedspanError(
+                "patience needs losses that can be compared, and under Buffered each round is "
+                "measured at other sites. Add test=, or leave patience out"
             )
         self.schedule.check(clients)
         setup = Setup(

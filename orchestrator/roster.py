@@ -4,6 +4,7 @@ import bisect
 import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from endpoint_functions.training import Training
@@ -44,6 +45,11 @@ class Member:
     @property
     def workers(self) -> int:
         return self.transport.workers
+
+    @cached_property
+    def with_samples(self) -> Sequence[int]:
+        sizes = self.survey.train if self.survey else [1] * len(self.clients)
+        return [client for client, size in zip(self.clients, sizes, strict=True) if size]
 
     @property
     def has_test_data(self) -> bool:

@@ -141,8 +141,7 @@ class Server:
                 f"no client of round {round.number} had a training sample, so the model stays as "
                 "it was. Check the sites' data, or select more clients a round"
             )
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(round.seed)
+        with torch.no_grad():
             target = self._as_model(self._algorithm.step(round, self._aggregator.result()))
         del self._aggregator
         name, residual = self._name(), None

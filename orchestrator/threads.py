@@ -1,5 +1,6 @@
-"""The orchestrator often shares a login node, so it keeps to a few threads."""
+"""Torch's process-wide settings, which the orchestrator shares with the user's own code."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,9 +11,21 @@ from orchestrator.transport.local import cores
 
 @contextmanager
 def torch_threads(most: int) -> Iterator[None]:
+    """The orchestrator often shares a login node, so it keeps to a few threads."""
     before = torch.get_num_threads()
     torch.set_num_threads(min(most, cores()))
     try:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+_generator_lock = threading.RLock()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Borrow torch's global generator, one run at a time, and give it back as it was."""
+    with _generator_lock, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

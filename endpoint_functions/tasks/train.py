@@ -22,7 +22,6 @@ def run(worker: Worker, share: int, report: Report) -> None:
     task = worker.task
     with report.timing_load():
         mean = Mean(worker.job.learner.summed)
-        _await_predecessors(worker)
         groups = cohorts(worker, task.shares[share])
     for cohort in groups:
         started = time.monotonic()
@@ -70,12 +69,6 @@ def _turn(
     seconds = time.monotonic() - started
     report.add_client(client.index, client.samples, client.loss, client.steps, seconds)
     return update
-
-
-def _await_predecessors(worker: Worker) -> None:
-    for lock in worker.task.after:
-        with worker.workspace.lock(lock, worker.task.deadline):
-            pass
 
 
 def _attempt(

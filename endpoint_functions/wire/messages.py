@@ -68,12 +68,16 @@ class Task:
     residual: Assignment | None = None
     """The site's own state: what lossy coding has left out of its folded updates."""
     after: tuple[str, ...] = ()
-    """Tasks still in flight whose client state this one builds on."""
+    """The shares of tasks still in flight whose client state this one builds on."""
     deadline: float = 600.0
 
     @property
     def assignments(self) -> Iterator[Assignment]:
         return (assignment for share in self.shares for assignment in share)
+
+    @property
+    def predecessors(self) -> set[str]:
+        return {share.partition(".")[0] for share in self.after}
 
     @property
     def blobs(self) -> set[str]:

@@ -39,7 +39,7 @@ class Round:
     clients: int
     """How many the federation has. They are numbered from 0."""
     seed: int
-    """Particular to this round."""
+    """Particular to this round. Draw from it, and a resumed run draws the same."""
     training: Training
     """The run's own, without what any site overrides."""
     model: Tensors

@@ -44,7 +44,8 @@ class Record:
     def event(self, kind: str, member: Member, message: str, *, warn: bool = False) -> None:
         if len(self._events) < MOST_EVENTS:
             self._events.append({"kind": kind, "site": member.name, "message": message})
-        if warn:
+        if warn and message not in self._warned:
+            self._warned.add(message)
             log.warning("round %d: %s", self.round, message)
 
     def add_costs(self, outcome: Outcome) -> None:
@@ -68,8 +69,7 @@ class Record:
             evaluating = flight.task.kind == "evaluate"
             site["seconds_evaluating" if evaluating else "seconds_training"] += reply.training
             for notice in (f"{member.label}: {text}" for text in reply.notices):
-                self.event("notice", member, notice, warn=notice not in self._warned)
-                self._warned.add(notice)
+                self.event("notice", member, notice, warn=True)
 
     def add_results(self, outcome: Outcome, staleness: int) -> None:
         assert outcome.reply is not None

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from torch import Tensor
 
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.training import check_count, check_number
+from endpoint_functions.training import check_count, check_number, use_plain_numbers
 from endpoint_functions.wire.mean import Update, is_fractional, working_dtype
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.schedules.base import TWELVE_HOURS, Schedule, Tally
@@ -30,6 +30,7 @@ class Buffered(Schedule):
     deadline: float = field(default=TWELVE_HOURS, compare=False)
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         check_count("size", self.size)
         check_count("max_staleness", self.max_staleness, least=0)
         check_number("staleness_power", self.staleness_power)
@@ -49,14 +50,12 @@ class Buffered(Schedule):
     def pick(self, tally: Tally) -> Sequence[int]:
         generator = tally.generator(tally.sent.total())
         taken = Counter(tally.roster.member_of(client) for client in tally.busy)
-        # A client with no samples answers at once, and would fill every buffer with nothing.
-        empty = {client for client in tally.accepted if tally.roster.size(client) == 0}
-        passed_over = tally.busy | tally.failures.keys() | empty
+        passed_over = tally.busy | tally.failures.keys()
         chosen: list[int] = []
         for member in tally.roster.members:
             free = max(0, member.workers - taken[member])
             drawn = generator.sample(
-                member.clients, min(len(member.clients), free + len(passed_over))
+                member.with_samples, min(len(member.with_samples), free + len(passed_over))
             )
             chosen += [client for client in drawn if client not in passed_over][:free]
         return chosen

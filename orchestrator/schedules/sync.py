@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from endpoint_functions.errors import FedspanError, suggestion
-from endpoint_functions.training import check_count, check_number
+from endpoint_functions.training import check_count, check_number, use_plain_numbers
 from endpoint_functions.wire.messages import Json
 from orchestrator.replies import ClientResult
 from orchestrator.schedules.base import TWELVE_HOURS, Schedule, Tally
@@ -29,6 +29,7 @@ class Sync(Schedule):
     selection: str = "uniform"
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         check_number("fraction", self.fraction, positive=True)
         check_number("deadline", self.deadline, positive=True)
         check_number("extra", self.extra)

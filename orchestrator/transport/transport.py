@@ -6,8 +6,10 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
 from endpoint_functions.errors import BadReplyError, FedspanError
 from endpoint_functions.wire.messages import Json, Task, is_older
@@ -38,6 +40,7 @@ class Transport:
         self._held: set[str] = set()
         """Blobs that the site should have. A wrong guess only costs a second call."""
         self._sending = asyncio.Lock()
+        self._open: WeakValueDictionary[str, asyncio.Task[Any]] = WeakValueDictionary()
 
     def hello(self, device: str | None, trip: Trip) -> Future[Hello]:
         async def greet() -> Hello:
@@ -73,19 +76,23 @@ class Transport:
     async def _deliver(
         self, task: Task, blobs: Mapping[str, Blob], limit: int, trip: Trip
     ) -> Delivery:
+        if running := asyncio.current_task():
+            self._open[task.id] = running
         whole: set[str] = set()
         resends = 0
         while resends <= MOST_RESENDS:
             answers = await self._run(task, blobs, whole, trip)
             missing = {name for name in blobs for each in answers if name in _listed(each)}
             self._held = (self._held | blobs.keys()) - missing
-            self._held -= {name for name in self._held if is_older(name, task.floor)}
+            self._held -= {name for name in self._held if is_older(name, task.floor)} - blobs.keys()
             whole |= missing
             for answer in answers:
                 if "reply" in answer and (delivery := await self._fetch(task, answer, limit, trip)):
                     return delivery
             if not missing and any(each.get("early") for each in answers):
-                await asyncio.sleep(0.05 if self._local else 1)
+                if before := [self._open[each] for each in task.predecessors if each in self._open]:
+                    await asyncio.wait(before)
+                task = replace(task, after=())
                 continue
             resends += 1
             trip.retries.append("files were missing or damaged at the site, and were sent again")

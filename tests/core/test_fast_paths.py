@@ -8,6 +8,7 @@ from torch.utils.data import TensorDataset
 from endpoint_functions import cohort
 from endpoint_functions.tasks import train as training_task
 from orchestrator import Data, Training
+from orchestrator.algorithms import FedProx
 from tests.helpers import assert_same_bits, blobs, site, small_net, train
 
 
@@ -87,3 +88,30 @@ def test_a_compiled_model_takes_the_same_steps(monkeypatch):
     compiled = train(sites, small_net(), rounds=2, training=Training(compile=True))
     assert graphs
     assert_same_bits(compiled.model, train(sites, small_net(), rounds=2).model)
+
+
+def test_a_step_that_overflows_fp16_is_not_lost():
+    inputs, labels = blobs(32).tensors
+    sites = [site("a", TensorDataset(30 * inputs, labels))]
+    start = nn.Linear(4, 3)
+    half, full = (
+        train(sites, start, training=Training(precision=p)).model for p in ("fp16", "fp32")
+    )
+    assert (full.weight - start.weight).abs().max() > 0.05
+    torch.testing.assert_close(half.weight, full.weight, rtol=0, atol=0.005)
+
+
+def test_a_grad_scaler_in_an_own_loop_does_not_drown_the_correction():
+    def run_with(scaled):
+        def loop(model, batches, optimizer):
+            scaler = torch.GradScaler("cpu", enabled=scaled)
+            for inputs, labels in batches:
+                optimizer.zero_grad()
+                scaler.scale(nn.functional.cross_entropy(model(inputs), labels)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+
+        training = Training(optimizer="adam", batch_size=8, loop=loop)
+        return train([site("a", blobs(64))], small_net(), training=training, algorithm=FedProx(10))
+
+    torch.testing.assert_close(*(run_with(each).model.state_dict() for each in (True, False)))

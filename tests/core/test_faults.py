@@ -16,6 +16,7 @@ from endpoint_functions.wire import tensors
 from endpoint_functions.wire.codecs import codecs_for
 from endpoint_functions.wire.patch import write_patch
 from orchestrator import Federation, FedspanError, Run, Site, Training
+from orchestrator.algorithms import LOSP
 from orchestrator.schedules import Sync
 from orchestrator.transport import line
 from tests.core.toys import Counting, Scalar, constant, half_square
@@ -267,10 +268,15 @@ def test_purged_client_state_is_never_silently_reset(tmp_path):
     ("full", "message"), [("w", "site 'a': the disk is full"), ("out", "disk of .*out is full")]
 )
 def test_a_full_disk_is_named_and_the_run_resumes(full, message, tmp_path, monkeypatch):
-    real = Path.open
+    real, filled = Path.open, []
 
     def open_full(path, mode="r", *arguments, **options):
-        if "w" in mode and path.is_relative_to(tmp_path / full) and "0000002" in path.name:
+        if (
+            "w" in mode
+            and path.is_relative_to(tmp_path / full)
+            and (filled or "0000002" in path.name)
+        ):
+            filled.append(path)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(path, mode, *arguments, **options)
 
@@ -337,3 +343,20 @@ def test_a_task_near_its_walltime_returns_what_it_has_done(monkeypatch):
     assert run.model.w.item() == pytest.approx(1 - 0.99**steps, rel=1e-4)
     assert run.history[0]["samples"] == steps
     assert "about to end" in run.events[0]["message"]
+
+
+@pytest.mark.parametrize("round", [1, 2])
+def test_a_task_sent_ahead_waits_for_the_retry_of_the_one_before(round, monkeypatch):
+    monkeypatch.setattr(line, "FIRST_RETRY_SECONDS", 0.3)
+    strikes = once(lambda request: is_training(request, round))
+
+    def script(request, run):
+        if strikes(request):  # a worker that took the task, and died
+            run({**request, "op": "probe", "lock": f"{request['task']['id']}.0"})
+            raise ConnectionError("worker lost")
+        return run(request)
+
+    options = {"rounds": 4, "algorithm": LOSP(), "training": Training(lr=0.1, steps=2)}
+    run = scalar_run(three_sites(Scripted(script)), **options)
+    assert [record["clients"] for record in run.history] == [3] * 4
+    assert_same_bits(run.model, scalar_run(three_sites(), **options).model)

@@ -2,7 +2,9 @@
 
 import copy
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -281,3 +283,57 @@ def test_a_named_model_is_rebuilt_from_the_folder_alone():
 def test_bad_input_names_its_cause(make, message):
     with pytest.raises(FedspanError, match=message):
         make()
+
+
+def test_numpy_numbers_serve_as_settings():
+    def run_with(whole, fraction):
+        training = Training(epochs=whole(2), lr=fraction(0.5))
+        return train(
+            [site("a", blobs(40))], small_net, rounds=whole(2), seed=whole(1), training=training
+        )
+
+    assert_same_bits(run_with(np.int64, np.float32).model, run_with(int, float).model)
+
+
+def test_a_loop_that_freezes_weights_leaves_nothing_for_the_next_client():
+    def loop(model, batches, optimizer):
+        for inputs, targets in batches:
+            half_square(model(inputs), targets).backward()
+            optimizer.step()
+        model.requires_grad_(False)
+
+    run = scalar_run([site("a", [constant(1, 4)] * 2)], rounds=3, lr=0.5, loop=loop)
+    assert run.model.w.item() == 0.875
+
+
+class Remembering(Scalar):
+    def __init__(self, first, update):
+        super().__init__()
+        self.register_buffer("seen", torch.tensor(first))
+        self.update = update
+
+    def forward(self, inputs):
+        self.seen = self.update(self.seen, inputs)
+        return super().forward(inputs)
+
+
+def test_evaluation_leaves_no_trace_in_a_buffer_that_forward_assigns():
+    model = Remembering(0.0, lambda seen, inputs: seen + len(inputs))
+    run = train(
+        [site("a", (constant(1, 8), constant(1, 3)))], model, rounds=3, objective=half_square
+    )
+    assert run.model.seen.item() == 24
+
+
+def test_an_infinite_buffer_may_be_a_mask_but_not_a_statistic():
+    sites = [site("a", constant(1, 8))]
+    mask = Remembering([0.0, -torch.inf], lambda seen, _: seen.clone())
+    assert train(sites, mask, objective=half_square).model.seen.tolist() == [0, -torch.inf]
+    lowest = Remembering(torch.inf, lambda seen, inputs: seen.minimum(inputs.min()))
+    with pytest.raises(FedspanError, match=r"seen changed in training.*finite first value"):
+        train(sites, lowest, objective=half_square)
+
+
+def test_an_error_in_on_round_is_the_users_own():
+    with pytest.raises(FileNotFoundError):
+        train([site("a", blobs(4))], small_net(), on_round=lambda _: Path("no/such").read_text())

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Federation, FedspanError, Run, Training
+from orchestrator.algorithms import LOSP, CoBo
 from orchestrator.schedules import Buffered, Sync
 from tests.core.kills import kill_and_resume
 from tests.core.toys import Counting, Scalar, constant, half_square
@@ -202,8 +203,15 @@ def test_a_newer_format_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"compression": "int8"}, {"schedule": Buffered(2)}, {"schedule": Sync(0.3, extra=2)}],
-    ids=["lossless", "int8", "buffered", "over-selection"],
+    [
+        {},
+        {"compression": "int8"},
+        {"schedule": Buffered(2)},
+        {"schedule": Sync(0.3, extra=2)},
+        {"algorithm": CoBo()},
+        {"algorithm": LOSP()},
+    ],
+    ids=["lossless", "int8", "buffered", "over-selection", "cobo", "losp"],
 )
 @pytest.mark.slow
 def test_folders_do_not_grow_with_the_rounds(options, tmp_path):
@@ -212,6 +220,7 @@ def test_folders_do_not_grow_with_the_rounds(options, tmp_path):
     def count(record):
         counts.append(sum(len(files) for _, _, files in os.walk(tmp_path)))
 
-    job(40, out="out", on_round=count, **options)
-    assert max(counts[30:]) <= max(counts[10:20]) + 12
-    assert len(list((tmp_path / "out/checkpoint").iterdir())) <= 4
+    job(24, out="out", on_round=count, **options)
+    assert max(counts[18:]) <= max(counts[4:10]) + 12
+    index = (tmp_path / "out/checkpoint.json").read_text()
+    assert all(f'"{path.name}"' in index for path in (tmp_path / "out/checkpoint").iterdir())

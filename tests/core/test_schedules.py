@@ -177,3 +177,30 @@ def test_buffered_stops_when_nobody_can_train():
 def test_impossible_schedules_are_refused(make, message):
     with pytest.raises(FedspanError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "schedule", [Sync(0.5, extra=1), Buffered(1)], ids=["over-selection", "buffered"]
+)
+def test_a_straggler_does_not_hold_up_the_evaluation(schedule):
+    silent = Scripted(swallow=lambda request: "task" in request and request["task"]["round"] > 0)
+    sites = [
+        site("a", (blobs(9), blobs(5)), executor=silent, workers=2),
+        site("b", (blobs(9), blobs(7))),
+    ]
+    run = train(sites, small_net(), rounds=9, schedule=schedule, on_round=lambda r: r["round"] == 2)
+    assert [record["test_samples"] for record in run.history] == [7, 7]
+
+
+def test_buffered_passes_over_clients_without_samples():
+    run = scalar_run(
+        [site("a", [constant(1, 0), constant(1, 2)]), site("b", constant(1, 0))],
+        rounds=6,
+        schedule=Buffered(1),
+    )
+    assert [record["samples"] for record in run.history] == [2] * 6
+
+
+def test_patience_under_buffered_needs_one_test_set():
+    with pytest.raises(FedspanError, match="Add test="):
+        scalar_run([site("a", constant(1, 2))], schedule=Buffered(1), patience=2)
