@@ -1,7 +1,8 @@
 """Every workload gets 90% of what pooled training gains over a constant predictor.
 
 Where the data can be predicted without error, the test asks for 90% of the way to a perfect score.
-Pooled training cannot beat that, so it need not be run.
+Pooled training cannot beat that, so it need not be run. Each `constant` is then at least as good as
+the best constant predictor, which only raises the bar.
 """
 
 import math
@@ -11,8 +12,9 @@ import numpy as np
 import pytest
 
 from orchestrator import Data, Model, Run, Training
-from tests.helpers import site, train
+from tests.helpers import train
 from tests.workloads import networks, samples
+from tests.workloads.sites import taking_turns
 
 pytestmark = pytest.mark.slow
 
@@ -28,13 +30,11 @@ def adam(lr, **options):
 
 
 def trained(parts, model, rounds, **options):
-    sites = [site(f"site{n}", part) for n, part in enumerate(parts)]
-    return train(sites, model, rounds=rounds, evaluate_every=rounds, **options)
+    return train(taking_turns(parts), model, rounds=rounds, evaluate_every=rounds, **options)
 
 
 def assert_gains(run, metric, constant, best=1.0):
     share = (run.history[-1][f"test_{metric}"] - constant) / (best - constant)
-    print("SHARE", metric, run.history[-1][f"test_{metric}"], constant, best, share)
     assert share >= 0.9
 
 
