@@ -25,8 +25,14 @@ def require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known name is close."""
+    spelled = {each.casefold(): each for each in known}
+    close = difflib.get_close_matches(typed.casefold(), spelled, n=1, cutoff=0.7)
+    return f" Did you mean {spelled[close[0]]!r}?" if close else ""
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, or else lists them."""
     names = sorted(known)
-    close = difflib.get_close_matches(typed.lower(), names, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+    return did_you_mean(typed, names).lstrip() or f"Choose from: {', '.join(names)}."

@@ -1,9 +1,7 @@
-"""What the tables of readers, models and objectives share: lazy entries, hints, stable reprs."""
+"""What the tables of readers, models and objectives share: lazy entries, spellings, reprs."""
 
-import difflib
 import importlib
 import re
-from collections.abc import Iterable
 from typing import Any
 
 
@@ -13,11 +11,9 @@ def entry(package: str, reference: str) -> Any:
     return getattr(importlib.import_module(f"{package}.{module}"), name)
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing when no known name is close."""
-    spelled = {each.casefold(): each for each in known}
-    close = difflib.get_close_matches(name.casefold(), spelled, n=1, cutoff=0.7)
-    return f" Did you mean {spelled[close[0]]!r}?" if close else ""
+def letters(name: str) -> str:
+    """The spelling under which "Causal-LM" and "causal_lm" are one name."""
+    return "".join(filter(str.isalnum, name.casefold()))
 
 
 def stable_repr(value: object) -> str:

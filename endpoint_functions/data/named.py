@@ -9,8 +9,8 @@ from endpoint_functions.data.catalog import CATALOG
 from endpoint_functions.data.images import ImageArray
 from endpoint_functions.data.source import Coded, Request, Source, Splits, data_root
 from endpoint_functions.data.targets import Classes
-from endpoint_functions.errors import FedspanError
-from endpoint_functions.names import entry, suggestion
+from endpoint_functions.errors import FedspanError, did_you_mean
+from endpoint_functions.names import entry
 
 # "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), from the UCI
 # Machine Learning Repository: the 1,797 samples that scikit-learn ships, in its file, unchanged.
@@ -48,7 +48,7 @@ def stage(name: str, root: str | None = None) -> Path:
     """Download a data set unless it is there, check that it opens, and return its root."""
     if not knows(name):
         raise FedspanError(
-            f"there is no data set named {name!r}.{suggestion(name, names())} "
+            f"there is no data set named {name!r}.{did_you_mean(name, names())} "
             f"The names are: {', '.join(names())}."
         )
     read(Request(name, root))

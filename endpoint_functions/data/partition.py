@@ -13,8 +13,8 @@ from numpy.random import RandomState
 from numpy.typing import NDArray
 
 from endpoint_functions.data.source import Rows, Source
-from endpoint_functions.errors import FedspanError
-from endpoint_functions.names import entry, suggestion
+from endpoint_functions.errors import FedspanError, did_you_mean
+from endpoint_functions.names import entry
 
 MOST_PARTS = 10_000_000
 
@@ -51,7 +51,7 @@ class Split(NamedTuple):
         except (KeyError, ValueError):
             argument = ""
         if not (argument if isinstance(argument, str) else 0 < argument < math.inf):
-            hint = "" if scheme in _ARGUMENTS else suggestion(scheme, ["iid", *_ARGUMENTS])
+            hint = "" if scheme in _ARGUMENTS else did_you_mean(scheme, ["iid", *_ARGUMENTS])
             raise FedspanError(
                 f"cannot split by {by!r}.{hint} The forms, with numbers above 0, are: {_FORMS}."
             )

@@ -8,8 +8,8 @@ from pathlib import Path
 from endpoint_functions.data import named
 from endpoint_functions.data.files import suffix, walk
 from endpoint_functions.data.source import Field, Request, Splits
-from endpoint_functions.errors import FedspanError
-from endpoint_functions.names import entry, suggestion
+from endpoint_functions.errors import FedspanError, did_you_mean
+from endpoint_functions.names import entry
 
 IMAGES: tuple[str, ...] = (
     ".jpg",
@@ -137,7 +137,7 @@ def _choose(request: Request) -> str:
         tried = dict.fromkeys([Path(request.source).expanduser().absolute(), path])
         raise FedspanError(
             f"{request.source!r} is not a data set's name, and there is no file or folder at "
-            f"{' or '.join(map(str, tried))}.{suggestion(request.source, named.names())} "
+            f"{' or '.join(map(str, tried))}.{did_you_mean(request.source, named.names())} "
             "A path is read at the site, so give it as the site sees it."
         )
     files = list(islice(walk(path), 1000))

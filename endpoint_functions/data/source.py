@@ -16,8 +16,7 @@ from torch import Tensor
 
 from endpoint_functions.data.files import own_splits
 from endpoint_functions.data.samples import Encoder, Gathered, Resident, Samples
-from endpoint_functions.errors import FedspanError
-from endpoint_functions.names import suggestion
+from endpoint_functions.errors import FedspanError, did_you_mean
 
 Rows = NDArray[np.int64]
 Json = dict[str, Any]
@@ -190,7 +189,7 @@ class Request:
     def refuse_unused(self) -> None:
         for name in sorted(self.options.keys() - self.asked - {"normalize"}):
             raise FedspanError(
-                f"Data(..., {name}=...) does not apply to this data.{suggestion(name, self.asked)} "
+                f"Data(..., {name}=...) does not apply to this data.{did_you_mean(name, self.asked)} "
                 f"Its own options are: {', '.join(sorted(self.asked)) or 'none'}."
             )
 

@@ -15,8 +15,7 @@ from endpoint_functions.data import delimited
 from endpoint_functions.data.files import suffix, walk
 from endpoint_functions.data.readers import TABLES, refuse_format
 from endpoint_functions.data.source import Request, fold
-from endpoint_functions.errors import FedspanError, require
-from endpoint_functions.names import suggestion
+from endpoint_functions.errors import FedspanError, did_you_mean, require
 
 MOST_COLUMNS = 100_000
 LONGEST_LINE = 2**24
@@ -36,7 +35,7 @@ class Chunk:
     def column(self, name: str) -> Sequence[Any]:
         if fold(name) not in self.columns:
             raise FedspanError(
-                f"{self.file} has no column {name!r}.{suggestion(name, self.columns)} "
+                f"{self.file} has no column {name!r}.{did_you_mean(name, self.columns)} "
                 f"Its columns are: {', '.join(islice(self.columns, 30))}."
             )
         return self.columns[fold(name)]

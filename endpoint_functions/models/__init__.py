@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import nn
 
-from endpoint_functions.errors import FedspanError
+from endpoint_functions.errors import FedspanError, did_you_mean
 from endpoint_functions.models.base import Family, Model
 from endpoint_functions.models.lora import split_lora, with_lora
 from endpoint_functions.models.own import needs_of_module
-from endpoint_functions.names import entry, suggestion
+from endpoint_functions.names import entry
 from endpoint_functions.objectives import Objective
 
 __all__ = ["Model", "build_model", "needs", "stage_weights"]
@@ -62,6 +62,6 @@ def _family(model: Model, saved: str | None = None) -> Family:
         asked.append(family)
     known = [name for family in asked for name in family.names()]
     raise FedspanError(
-        f"there is no model named {model.name!r}.{suggestion(model.name, known)} Use logistic, "
+        f"there is no model named {model.name!r}.{did_you_mean(model.name, known)} Use logistic, "
         "svm, mlp, lenet, cnn, a torchvision name such as resnet18, timm/NAME, or an nn.Module."
     )

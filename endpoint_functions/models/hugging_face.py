@@ -13,10 +13,9 @@ import torch
 from torch import nn
 
 from endpoint_functions.data.tokenizers import published
-from endpoint_functions.errors import FedspanError, require
+from endpoint_functions.errors import FedspanError, did_you_mean, require
 from endpoint_functions.models.base import Family, Model
 from endpoint_functions.models.own import context_of
-from endpoint_functions.names import suggestion
 from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.language import Masked
 
@@ -94,7 +93,7 @@ def _config(model: Model) -> Any:
     if model.name.startswith(_TYPE):
         kind = model.name.removeprefix(_TYPE)
         if kind not in library.CONFIG_MAPPING:
-            hint = suggestion(kind, library.CONFIG_MAPPING.keys())
+            hint = did_you_mean(kind, library.CONFIG_MAPPING.keys())
             raise FedspanError(f"transformers has no model type {kind!r}.{hint}")
         config = library.AutoConfig.for_model(kind)
     else:
@@ -104,7 +103,7 @@ def _config(model: Model) -> Any:
             raise _unavailable(model, "config", error) from error
     for name in model.options:
         if not hasattr(config, name):
-            hint = suggestion(name, config.to_dict())
+            hint = did_you_mean(name, config.to_dict())
             raise FedspanError(f"the config of {model.name} has no option {name!r}.{hint}")
     # Made anew, because a config derives some sizes from others.
     written = {} if model.name.startswith(_TYPE) else config.to_dict()

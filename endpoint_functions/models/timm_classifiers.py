@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from endpoint_functions.errors import FedspanError, require
+from endpoint_functions.errors import FedspanError, did_you_mean, require
 from endpoint_functions.models.base import Family, Model, sizes
 from endpoint_functions.models.inputs import accepting, fitted, image_shape
-from endpoint_functions.names import suggestion
 from endpoint_functions.objectives import Objective
 
 
@@ -55,7 +54,7 @@ class TimmClassifiers(Family):
     def _recipe(self, model: Model) -> Any:
         timm, name = require("timm", "timm"), model.name.removeprefix("timm/")
         if not timm.is_model(name):
-            hint = suggestion(name, self.names())
+            hint = did_you_mean(name, self.names())
             raise FedspanError(f"timm has no model named {name!r}.{hint} See timm.list_models().")
         try:
             return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()

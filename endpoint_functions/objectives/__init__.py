@@ -7,8 +7,8 @@ A new objective is a subclass of `Objective` in a file of its own, and a line in
 
 from torch import nn
 
-from endpoint_functions.errors import FedspanError
-from endpoint_functions.names import entry, suggestion
+from endpoint_functions.errors import FedspanError, did_you_mean
+from endpoint_functions.names import entry, letters
 from endpoint_functions.objectives.base import Objective
 from endpoint_functions.objectives.custom import CustomLoss
 
@@ -32,12 +32,12 @@ def as_objective(value: object) -> Objective:
         return value
     if isinstance(value, str):
         for name, reference in OBJECTIVES.items():
-            if _letters(name) == _letters(value):
+            if letters(name) == letters(value):
                 objective: Objective = entry(__name__, reference)()
                 objective.name = name
                 return objective
         raise FedspanError(
-            f"there is no objective named {value!r}.{suggestion(value, OBJECTIVES)} "
+            f"there is no objective named {value!r}.{did_you_mean(value, OBJECTIVES)} "
             f"The names are: {', '.join(OBJECTIVES)}."
         )
     if isinstance(value, type) and issubclass(value, Objective | nn.Module):
@@ -48,7 +48,3 @@ def as_objective(value: object) -> Objective:
         "objective must be a name, a function (output, target) -> mean loss, or an Objective, "
         f"not this {type(value).__name__}."
     )
-
-
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.casefold()))

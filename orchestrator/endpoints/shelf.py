@@ -1,6 +1,5 @@
 """Named, versioned JSON files in fedspan's per-user folder, readable by their owner alone."""
 
-import difflib
 import json
 import os
 import re
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
-from endpoint_functions.errors import FedspanError
+from endpoint_functions.errors import FedspanError, did_you_mean
 
 FORMAT = 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -51,8 +50,7 @@ class Shelf(Generic[T]):
     def read(self, name: str) -> T:
         known = self.names()
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
+            hint = did_you_mean(name, known)
             raise FedspanError(
                 f"no {self.noun} is named {name!r} (known: {', '.join(known) or 'none'}).{hint} "
                 f"{self.how_to_add}"

@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 
 from endpoint_functions.data import Data
-from endpoint_functions.errors import FedspanError
+from endpoint_functions.errors import FedspanError, did_you_mean
 from endpoint_functions.models import Model, needs
-from endpoint_functions.names import suggestion
+from endpoint_functions.names import letters
 from endpoint_functions.objectives import Objective, as_objective
 from endpoint_functions.training import Training
 from orchestrator.algorithms import ALGORITHMS
@@ -177,19 +177,15 @@ def _instance(table: Named, key: str, known: Mapping[str, Callable[..., Any]]) -
     with _under(key):
         value = resolved(table.name)
     if isinstance(value, str):
-        name = next((each for each in known if _letters(each) == _letters(value)), None)
+        name = next((each for each in known if letters(each) == letters(value)), None)
         if name is None:
-            hint = suggestion(value, known) or f" The names are: {', '.join(known)}."
+            hint = did_you_mean(value, known) or f" The names are: {', '.join(known)}."
             raise FedspanError(f"there is no {key} named {value!r}.{hint}")
         value = known[name]
     if callable(value):
         return _call(value, table, key)
     _check_options(table.options, key, {})
     return value
-
-
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.casefold()))
 
 
 def _call(factory: Callable[..., Any], table: Named, key: str) -> Any:

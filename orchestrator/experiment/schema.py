@@ -5,8 +5,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, ValidationError
 
-from endpoint_functions.errors import FedspanError
-from endpoint_functions.names import suggestion
+from endpoint_functions.errors import FedspanError, did_you_mean
 
 FORMAT = 1
 
@@ -137,7 +136,7 @@ def unknown_key(table: str, key: str, known: Collection[str]) -> FedspanError:
     elif home:
         hint = f" It belongs under [{home}]."
     else:
-        hint = suggestion(key, known) or f" The keys here are: {', '.join(known) or 'none'}."
+        hint = did_you_mean(key, known) or f" The keys here are: {', '.join(known) or 'none'}."
     return FedspanError(f"unknown key {table}{'.' * bool(table)}{key}.{hint}")
 
 

@@ -1,6 +1,5 @@
 """Turning "file.py:name" into the object."""
 
-import difflib
 import hashlib
 import importlib
 import importlib.util
@@ -8,7 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from endpoint_functions.errors import FedspanError
+from endpoint_functions.errors import FedspanError, did_you_mean
 
 _texts: dict[Path, bytes] = {}
 
@@ -30,9 +29,8 @@ def resolve(reference: str) -> object:
         ) from error
     for part in name.split("."):
         if not hasattr(value, part):
-            close = difflib.get_close_matches(part, dir(value), n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Define it at the top level there"
-            raise FedspanError(f"{path} defines no {name!r}. {hint}")
+            hint = did_you_mean(part, dir(value)) or " Define it at the top level there"
+            raise FedspanError(f"{path} defines no {name!r}.{hint}")
         value = getattr(value, part)
     return value
 

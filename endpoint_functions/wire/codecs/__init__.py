@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 
-from endpoint_functions.errors import FedspanError
+from endpoint_functions.errors import FedspanError, did_you_mean
 from endpoint_functions.wire.codecs.base import Codec
 from endpoint_functions.wire.codecs.floats import Bf16, Fp16
 from endpoint_functions.wire.codecs.int4 import Int4
@@ -36,9 +36,7 @@ def codecs_for(compression: str | None) -> tuple[Codec, Codec]:
             "most 1, as in 'topk:0.01'."
         )
     choices = [*_DENSE, "topk:0.01"]
-    close = difflib.get_close_matches(str(compression)[:40].lower(), choices, n=1)
     raise FedspanError(
-        f"there is no compression {compression!r}. "
-        + (f"Did you mean {close[0]!r}? " if close else "")
-        + f"Choose {', '.join(choices)}, or leave it out for lossless transfers."
+        f"there is no compression {compression!r}.{did_you_mean(str(compression), choices)} "
+        f"Choose {', '.join(choices)}, or leave it out for lossless transfers."
     )
