@@ -11,9 +11,9 @@ import typer
 
 from endpoint_functions.errors import FedspanError
 from orchestrator.endpoints import daemon
+from orchestrator.endpoints.home import home
 from orchestrator.endpoints.options import DEFAULT_WALLTIME, Options
 from orchestrator.endpoints.records import RECORDS, Record, find
-from orchestrator.endpoints.shelf import home
 from orchestrator.endpoints.template import ENGINES
 
 app = typer.Typer(help="Bring a site online, and look after it.", no_args_is_help=True)

@@ -8,8 +8,8 @@ import typer
 
 from endpoint_functions.errors import FedspanError
 from orchestrator.endpoints import identities
+from orchestrator.endpoints.home import as_uuid
 from orchestrator.endpoints.identities import CLIENT_ID, CLIENT_SECRET, IDENTITIES, Credentials
-from orchestrator.endpoints.shelf import as_uuid
 
 
 def login(

@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict, dataclass, field
 
 from endpoint_functions.errors import FedspanError
-from orchestrator.endpoints.shelf import Shelf
+from orchestrator.endpoints.home import NamedFiles
 
 CLIENT_ID = "GLOBUS_COMPUTE_CLIENT_ID"
 CLIENT_SECRET = "GLOBUS_COMPUTE_CLIENT_SECRET"
@@ -16,7 +16,7 @@ class Credentials:
     secret: str = field(repr=False)
 
 
-IDENTITIES = Shelf(
+IDENTITIES = NamedFiles(
     "identities", "identity", "Save one with: fedspan login NAME --client-id ID", Credentials
 )
 

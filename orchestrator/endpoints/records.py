@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from endpoint_functions.errors import FedspanError
+from orchestrator.endpoints.home import NamedFiles, as_uuid
 from orchestrator.endpoints.options import Options
-from orchestrator.endpoints.shelf import Shelf, as_uuid
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def _parse(options: dict[str, Any] | None, **fields: Any) -> Record:
     return Record(options=Options(**options) if options else None, **fields)
 
 
-RECORDS = Shelf(
+RECORDS = NamedFiles(
     "endpoints",
     "endpoint",
     "Give the endpoint's UUID, or name it with: fedspan endpoint register NAME --id UUID",

@@ -11,10 +11,10 @@ from filelock import FileLock, Timeout
 
 from endpoint_functions.errors import FedspanError
 from orchestrator.endpoints import daemon
+from orchestrator.endpoints.home import as_uuid
 from orchestrator.endpoints.identities import credentials_for
 from orchestrator.endpoints.options import Options
 from orchestrator.endpoints.records import RECORDS, Record
-from orchestrator.endpoints.shelf import as_uuid
 from orchestrator.endpoints.template import TEMPLATE, configuration
 
 _SUBMIT_COMMANDS = {"slurm": "sbatch", "pbs": "qsub"}

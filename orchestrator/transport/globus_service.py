@@ -16,8 +16,8 @@ from globus_compute_sdk.sdk.batch import Batch, create_user_runtime
 from globus_sdk.authorizers import GlobusAuthorizer
 
 from endpoint_functions import bootstrap
+from orchestrator.endpoints.home import home
 from orchestrator.endpoints.identities import Credentials
-from orchestrator.endpoints.shelf import home
 from orchestrator.transport.channel import UnreachableError
 from orchestrator.transport.globus_auth import authorizer_for
 from orchestrator.transport.globus_errors import request_failure

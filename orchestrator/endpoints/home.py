@@ -30,7 +30,7 @@ def as_uuid(text: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Shelf(Generic[T]):
+class NamedFiles(Generic[T]):
     folder: str
     noun: str
     how_to_add: str
