@@ -16,7 +16,7 @@ from endpoint_functions.pretrained import Base, hash_of
 from endpoint_functions.weights import live_tensors, unwrap
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.tensors import Tensors
-from orchestrator.site import resolved
+from orchestrator.shipping import resolved
 from orchestrator.threads import seeded
 
 SCHEMA_ATTRIBUTE = "_fedspan_schema"

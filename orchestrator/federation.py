@@ -27,7 +27,8 @@ from orchestrator.runs.run import Run
 from orchestrator.runs.shelf import Shelf
 from orchestrator.schedules import Sync
 from orchestrator.schedules.base import Schedule
-from orchestrator.site import Site, resolved
+from orchestrator.shipping import resolved
+from orchestrator.site import Site
 from orchestrator.threads import torch_threads
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.connecting import open_channel

@@ -1,7 +1,6 @@
 """One place that computes, as the user describes it."""
 
 import os
-import re
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
@@ -11,12 +10,7 @@ from endpoint_functions.errors import FedspanError
 from endpoint_functions.stores import describe_store
 from endpoint_functions.training import Training, check_count
 from orchestrator.endpoints import endpoint_id
-from orchestrator.shipping import resolve
-
-
-def resolved(value: Any) -> Any:
-    """The object behind "file.py:name". Any other value is returned as it is."""
-    return resolve(value) if isinstance(value, str) and re.search(r"\.py:[\w.]+$", value) else value
+from orchestrator.shipping import resolved
 
 
 class Site:

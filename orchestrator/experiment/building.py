@@ -21,8 +21,8 @@ from orchestrator.building import as_model
 from orchestrator.experiment.schema import Experiment, Named, SiteTable, Source, unknown_key
 from orchestrator.plan import Plan
 from orchestrator.schedules import Buffered, Sync
-from orchestrator.shipping import resolve
-from orchestrator.site import Site, resolved
+from orchestrator.shipping import resolve, resolved
+from orchestrator.site import Site
 
 SCHEDULES = {"Sync": Sync, "Buffered": Buffered}
 

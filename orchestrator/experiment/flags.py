@@ -1,7 +1,6 @@
 """Laying the command's flags over an experiment's table."""
 
 import copy
-import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from endpoint_functions.data import named
 from endpoint_functions.errors import FedspanError
 from orchestrator.endpoints.records import RECORDS
 from orchestrator.experiment.schema import as_sources, as_table, parse
+from orchestrator.shipping import is_reference
 
 DEMO = {"data": "digits", "rounds": 15, "training": {"lr": 0.1, "batch_size": 8}}
 CLIENTS_WITHOUT_A_FILE = 10
@@ -117,7 +117,7 @@ def _from_here(value: str, directory: Path, *, is_path: bool) -> str:
     """A path in a flag starts where it was typed, not where the experiment file is."""
     if directory == Path.cwd():
         return value
-    if re.search(r"\.py:[\w.]+$", value) or (is_path and Path(value).exists()):
+    if is_reference(value) or (is_path and Path(value).exists()):
         return str(Path(value).expanduser().absolute())
     return value
 

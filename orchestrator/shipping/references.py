@@ -3,13 +3,24 @@
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from endpoint_functions.errors import FedspanError, did_you_mean
 
 _texts: dict[Path, bytes] = {}
+
+
+def is_reference(value: object) -> bool:
+    return isinstance(value, str) and bool(re.search(r"\.py:[\w.]+$", value))
+
+
+def resolved(value: Any) -> Any:
+    """The object behind "file.py:name". Any other value is returned as it is."""
+    return resolve(value) if is_reference(value) else value
 
 
 def resolve(reference: str) -> object:
