@@ -1,12 +1,12 @@
 """The JSON that a site may send. Nothing from a site is used before it has passed through here."""
 
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, ValidationError
 
 from endpoint_functions.errors import BadReplyError, FedspanError
+from orchestrator.runs.wording import printable
 
 MOST_SAMPLES = 10**12
 MOST_CAUSES_SHOWN = 5
@@ -14,7 +14,7 @@ MOST_CAUSES_SHOWN = 5
 
 def _harmless(text: str) -> str:
     """Control characters from a site could drive the user's terminal."""
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text[:20_000])
+    return printable(text, 20_000)
 
 
 Text = Annotated[str, AfterValidator(_harmless)]

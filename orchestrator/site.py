@@ -10,6 +10,7 @@ from endpoint_functions.errors import FedspanError
 from endpoint_functions.stores import describe_store
 from endpoint_functions.training import Training, check_count
 from orchestrator.endpoints import endpoint_id
+from orchestrator.runs.wording import counted
 from orchestrator.shipping import resolved
 
 
@@ -88,5 +89,4 @@ class Site:
         return sites_card([self])
 
     def __repr__(self) -> str:
-        count = len(self._clients)
-        return f"<Site {self.name!r}: {count} client{'s' * (count != 1)} on {self._place}>"
+        return f"<Site {self.name!r}: {counted(len(self._clients), 'client')} on {self._place}>"

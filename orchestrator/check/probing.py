@@ -18,7 +18,7 @@ from orchestrator.building import build
 from orchestrator.check.differences import differences
 from orchestrator.check.result import Check
 from orchestrator.check.row import Row
-from orchestrator.check.table import Findings, size
+from orchestrator.check.table import Findings
 from orchestrator.check.view import Refresh, showing
 from orchestrator.connection import Connection, shelve_weights
 from orchestrator.flights import Errand, Flight, Order
@@ -26,6 +26,7 @@ from orchestrator.outcomes import AbsentError
 from orchestrator.replies import Count, Seconds, Strict, parse
 from orchestrator.roster import Member
 from orchestrator.runs.shelf import Shelf, Stored
+from orchestrator.runs.wording import size
 
 GATHER_SECONDS = 5.0
 """How long sites that have answered wait for the rest, so that one model serves them all."""

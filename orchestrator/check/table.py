@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
-from rich.filesize import decimal as size
 
 from orchestrator.check.row import Row
+from orchestrator.runs.wording import counted, size
 from orchestrator.tracebacks import users_frames
-
-__all__ = ["Findings", "as_html", "as_line", "as_text", "size"]
 
 # A heading, the field of the row, and how to write it.
 COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
@@ -54,7 +52,7 @@ class Findings:
         if not self.complete:
             return "Waiting for the sites..."
         count = len(self.all_problems())
-        return f"Not ready: {count} problem{'s' * (count > 1)}." if count else "Ready to train."
+        return f"Not ready: {counted(count, 'problem')}." if count else "Ready to train."
 
     def notes(self) -> list[tuple[str, str]]:
         notes = [("Problem", text) for text in self.all_problems()]

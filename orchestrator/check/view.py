@@ -11,14 +11,15 @@ from rich.live import Live
 from rich.text import Text
 
 from orchestrator.check.table import Findings, as_html, as_line, as_text
+from orchestrator.runs.kernel import kernel_shell
 
 Refresh = Callable[[], None]
 
 
 def running_cell() -> int | None:
     """The number of the notebook cell that is running, or None outside a notebook."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return shell.execution_count if shell is not None and hasattr(shell, "kernel") else None
+    shell = kernel_shell()
+    return None if shell is None else int(shell.execution_count)
 
 
 def _bundle(findings: Findings) -> dict[str, str]:

@@ -9,6 +9,7 @@ from endpoint_functions.errors import FedspanError
 from orchestrator.cli import options
 from orchestrator.limits import cap_threads
 from orchestrator.runs.liveness import refuse_live
+from orchestrator.runs.wording import size
 
 
 def clean(
@@ -20,7 +21,6 @@ def clean(
     folder = run.expanduser().absolute()
     refuse_live(folder)
     cap_threads()
-    from orchestrator.check.table import size
     from orchestrator.cleaning import clean_sites, has_client_state
 
     if has_client_state(folder):

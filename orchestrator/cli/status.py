@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from datetime import timedelta
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
@@ -14,6 +13,7 @@ from orchestrator.cli.detaching import LOG
 from orchestrator.experiment.files import SAVED
 from orchestrator.runs.files import read_history, read_info
 from orchestrator.runs.liveness import UNDER_WAY, is_live, silence
+from orchestrator.runs.wording import duration, figure, title
 
 RECENT_ROUNDS = 20
 EVENTS_SHOWN = 5
@@ -48,7 +48,7 @@ def status(
 
 def _state(folder: Path, info: dict[str, Any], state: str) -> str:
     process = f"process {info['pid']} on {info['host']}" if "pid" in info else "its process"
-    seen = f"last sign of life {_duration(silence(folder))} ago"
+    seen = f"last sign of life {duration(silence(folder))} ago"
     if state == "killed":
         return f"killed: {process} is gone ({seen})"
     if state == "starting":
@@ -64,9 +64,9 @@ def _progress(
     if not recent:
         return [("round", done)]
     pace = median(record["seconds"] for record in recent)
-    done += f", {pace:.3g} s each"
+    done += f", {duration(pace)} each"
     if live and rounds:
-        done += f", about {_duration(pace * (rounds - len(history)))} to go"
+        done += f", about {duration(pace * (rounds - len(history)))} to go"
     tested = next((each for each in reversed(history) if each.get("test_loss") is not None), None)
     shown = tested or history[-1]
     lines = [("round", done), ("latest", f"round {shown['round']}: {figures(shown)}")]
@@ -76,14 +76,10 @@ def _progress(
     return lines
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else str(timedelta(seconds=round(seconds)))
-
-
 def figures(record: dict[str, Any]) -> str:
     """A round's losses and test metrics, in words."""
     return ", ".join(
-        f"{key.replace('_', ' ')} {value:{'.1%' if key.endswith('accuracy') else '.4g'}}"
+        f"{title(key)} {figure(key, value)}"
         for key, value in record.items()
         if key.startswith(("train_", "test_")) and isinstance(value, float)
     )

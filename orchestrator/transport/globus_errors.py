@@ -5,6 +5,7 @@ import re
 import globus_sdk
 
 from endpoint_functions.errors import FedspanError
+from orchestrator.runs.wording import printable
 from orchestrator.transport.channel import UnreachableError, WorkerLostError
 
 NOT_LOGGED_IN = (
@@ -116,5 +117,4 @@ def task_failure(text: str) -> FedspanError:
 
 def _quote(text: str) -> str:
     """Text from elsewhere, cut short and without the control codes that a terminal would obey."""
-    tail = text.strip()[-_QUOTED_CHARACTERS:].replace("\t", " ")
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in tail)
+    return printable(text.strip()[-_QUOTED_CHARACTERS:].replace("	", " "))

@@ -93,7 +93,7 @@ def test_each_site_has_its_own_trouble_and_the_rest_still_take_their_step():
         "missing": ("failed", "give it as the site sees it"),
         "unwritable": ("failed", "Name a folder that the workers may write to"),
         "gpu": ("reachable", gpu),
-        "full": ("reachable", "has 100 bytes free"),
+        "full": ("reachable", "has 100 B free"),
         "nan": ("failed", "NaN"),
         "wide": ("failed", "shapes cannot be multiplied"),
     }
