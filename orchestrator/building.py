@@ -10,11 +10,13 @@ from torch.nn.parameter import is_lazy
 from endpoint_functions.device import move_model
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.job import Job
+from endpoint_functions.learners import Learner
 from endpoint_functions.models import Model, build_model
 from endpoint_functions.objectives import Objective, as_objective
 from endpoint_functions.pretrained import Base, hash_of
 from endpoint_functions.weights import live_tensors, unwrap
 from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.partition import Partition
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.shipping import resolved
 from orchestrator.threads import seeded
@@ -66,6 +68,12 @@ def _with_shapes(model: nn.Module, schema: Json) -> nn.Module:
             f"({error}). Call it once on a batch of its own before training"
         ) from error
     return shaped
+
+
+def plain_job(model: Any, schema: Json, objective: Objective) -> Job:
+    """A job for a check or an evaluation, which have no algorithm and no seed."""
+    module, learner = build(model, schema, objective, seed=0), Learner()
+    return Job(module, Partition.of(module, learner.kept), learner, schema, seed=0)
 
 
 def pretrained_base(model: Any, job: Job, frozen: Tensors, objective: Objective) -> Base | None:

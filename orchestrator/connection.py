@@ -32,6 +32,8 @@ from orchestrator.transport.line import Trip
 OFFLINE_SECONDS = 20.0
 """How long a first greeting is retried. A cold endpoint can seem offline for a moment."""
 TIDY_SECONDS = 10.0
+MODEL_COPIES = 6
+"""In a workspace or the run folder, during a run."""
 
 
 class OfflineError(SiteError):
@@ -200,3 +202,7 @@ def shelve_weights(job: Job, shelf: Shelf) -> tuple[Stored, Stored]:
     shared = shelf.put(stamped(0, "model"), {name: tensors[name] for name in partition.shared})
     once = {name: tensors[name] for name in (*partition.frozen, *partition.kept)}
     return shared, shelf.put("frozen", once)
+
+
+def space_needed(shared: Stored, frozen: Stored) -> int:
+    return MODEL_COPIES * shared.path.stat().st_size + frozen.path.stat().st_size

@@ -11,15 +11,13 @@ import torch
 from endpoint_functions import data
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.job import Job
-from endpoint_functions.learners import Learner
 from endpoint_functions.measure import Counts, add_counts, measure
 from endpoint_functions.objectives import Objective
 from endpoint_functions.replica import Replica
 from endpoint_functions.training import Training
 from endpoint_functions.wire.messages import Json
-from endpoint_functions.wire.partition import Partition
 from endpoint_functions.wire.tensors import Tensors
-from orchestrator.building import SCHEMA_ATTRIBUTE, build, own_copy
+from orchestrator.building import SCHEMA_ATTRIBUTE, own_copy, plain_job
 from orchestrator.connection import Connection, shelve_weights
 from orchestrator.flights import Errand, Order
 from orchestrator.outcomes import AbsentError, Outcome
@@ -141,8 +139,7 @@ def evaluate_once(connection: Connection, model: Any) -> Json:
             "function return (train, test)"
         )
     schema = getattr(model, SCHEMA_ATTRIBUTE, None) or connection.agree(model)
-    module = build(model, schema, connection.objective, seed=0)
-    job = Job(module, Partition.of(module, Learner().kept), Learner(), schema, seed=0)
+    job = plain_job(model, schema, connection.objective)
     weights, frozen = shelve_weights(job, connection.shelf)
     connection.install(job, frozen, source=model)
     order = Order(kind="evaluate", groups={"model": weights.blob})

@@ -13,7 +13,7 @@ from endpoint_functions.models import Model
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.partition import Partition
 from orchestrator.building import build
-from orchestrator.connection import Connection, OfflineError, shelve_weights
+from orchestrator.connection import Connection, OfflineError, shelve_weights, space_needed
 from orchestrator.plan import Plan, refuse_changes
 from orchestrator.replies import SiteError, failure_of
 from orchestrator.roster import Member, Roster
@@ -21,6 +21,7 @@ from orchestrator.runs.files import CLIENTS, read_json
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.progress import Progress, log
 from orchestrator.runs.state import State
+from orchestrator.runs.wording import size
 from orchestrator.schedules.base import Schedule
 
 COLD_START_SECONDS = 120.0
@@ -117,11 +118,11 @@ def prepare(plan: Plan, connection: Connection, folder: RunFolder) -> Job:
 
 
 def _warn_of_space(members: Sequence[Member], state: State, folder: Path) -> None:
-    wanted = 6 * state.model.path.stat().st_size + state.frozen.path.stat().st_size
+    wanted = space_needed(state.model, state.frozen)
     free = {m.label: m.hello.free_bytes for m in members if m.hello}
     free["the run folder"] = shutil.disk_usage(folder).free
     for place in (place for place, room in free.items() if room < wanted):
-        log.warning("%s has less than the %.1f GB free that the run may need", place, wanted / 1e9)
+        log.warning("%s has less than the %s free that the run may need", place, size(wanted))
 
 
 def write_clients(folder: RunFolder, roster: Roster, metrics: Mapping[int, Json]) -> None:

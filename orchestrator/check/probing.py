@@ -9,18 +9,16 @@ from typing import Any
 from endpoint_functions import data
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.job import Job
-from endpoint_functions.learners import Learner
 from endpoint_functions.models import needs
 from endpoint_functions.training import check_number
 from endpoint_functions.wire.messages import Json
-from endpoint_functions.wire.partition import Partition
-from orchestrator.building import build
+from orchestrator.building import plain_job
 from orchestrator.check.differences import differences
 from orchestrator.check.result import Check
 from orchestrator.check.row import Row
 from orchestrator.check.table import Findings
 from orchestrator.check.view import Refresh, showing
-from orchestrator.connection import Connection, shelve_weights
+from orchestrator.connection import Connection, shelve_weights, space_needed
 from orchestrator.flights import Errand, Flight, Order
 from orchestrator.outcomes import AbsentError
 from orchestrator.replies import Count, Seconds, Strict, parse
@@ -30,8 +28,6 @@ from orchestrator.runs.wording import size
 
 GATHER_SECONDS = 5.0
 """How long sites that have answered wait for the rest, so that one model serves them all."""
-MODEL_COPIES = 6
-"""In a workspace during a run."""
 
 
 class _Step(Strict, frozen=True):
@@ -131,12 +127,8 @@ class _Probe:
         row, hello = self._rows[member], member.hello
         if hello is None or row.python is not None:
             return
-        row.state, row.host, row.python, row.torch = (
-            "reachable",
-            hello.host,
-            hello.python,
-            hello.torch,
-        )
+        row.state, row.host = "reachable", hello.host
+        row.python, row.torch = hello.python, hello.torch
         row.device, row.device_name = hello.device, hello.name
         row.workspace, row.free_bytes = hello.workspace, hello.free_bytes
         if hello.problem:
@@ -204,8 +196,7 @@ class _Probe:
     def _build(self, schema: Json) -> _Built:
         """A late site may bring new classes, and so another model."""
         if not self._built or self._built[-1].job.schema != schema:
-            module = build(self._model, schema, self._connection.objective, seed=0)
-            job = Job(module, Partition.of(module, Learner().kept), Learner(), schema, seed=0)
+            job = plain_job(self._model, schema, self._connection.objective)
             shelf = Shelf(self._connection.shelf.folder / f"model{len(self._built)}")
             self._built.append(_Built(job, *shelve_weights(job, shelf)))
         return self._built[-1]
@@ -213,7 +204,7 @@ class _Probe:
     def _weigh(self, member: Member, built: _Built) -> None:
         row, shared = self._rows[member], built.weights.path.stat().st_size
         row.shape, row.round_bytes = row.shape or built.job.schema.get("shape"), 2 * shared
-        wanted = MODEL_COPIES * shared + built.frozen.path.stat().st_size
+        wanted = space_needed(built.weights, built.frozen)
         if row.free_bytes is not None and row.free_bytes < wanted:
             row.problems.append(
                 f"its workspace {row.workspace} has {size(row.free_bytes)} free, and a run may "
