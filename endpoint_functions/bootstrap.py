@@ -103,6 +103,12 @@ def _settings() -> dict[str, Any]:
     }
 
 
+def workspace_path(named: str | None) -> Path:
+    """The workspace that a site names, else the default on this machine. It may start with ~."""
+    default = Path(os.environ.get("FEDSPAN_HOME", "~/.fedspan"), "workspace")
+    return Path(named or _settings()["workspace"] or default)
+
+
 def _prepare(workspace: Path) -> None:
     try:
         if not workspace.is_dir():
@@ -190,8 +196,7 @@ def _forget_package() -> None:
 def run(request: dict[str, Any]) -> dict[str, Any]:
     """Answer one request with the orchestrator's version of fedspan. A failure is an answer too."""
     settings = _settings()
-    named = request.get("workspace") or settings["workspace"]
-    workspace = Path(named or Path(os.environ.get("FEDSPAN_HOME", "~/.fedspan"), "workspace"))
+    workspace = workspace_path(request.get("workspace"))
     try:
         workspace = workspace.expanduser().absolute()
         _prepare(workspace)

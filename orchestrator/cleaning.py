@@ -9,6 +9,7 @@ from pathlib import Path
 
 import filelock
 
+from endpoint_functions.bootstrap import workspace_path
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.workspace import Workspace
@@ -72,7 +73,7 @@ def _channel(site: Json, run: str) -> Channel:
         return GlobusChannel(
             site["endpoint"], identity=site["identity"], endpoint_config=site["endpoint_config"]
         )
-    left = Workspace(Path(site["workspace"] or "~/.fedspan/workspace").expanduser(), run).folder
+    left = Workspace(workspace_path(site["workspace"]).expanduser(), run).folder
     host = site.get("host", platform.node() if site["local"] else "the machine of its workers")
     if not (left.exists() or host == platform.node()):
         raise FedspanError(f"it cannot be reached from here. On {host}, remove {left} if it exists")

@@ -1,9 +1,9 @@
 """Choosing the channel and the carrier for a site."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from endpoint_functions.bootstrap import workspace_path
 from endpoint_functions.workspace import Workspace
 from orchestrator.site import Site
 from orchestrator.transport import local
@@ -48,9 +48,7 @@ def open_transport(
     constants: dict[str, object] = {"run": run, "workspace": site.workspace}
     carrier: Carrier
     if site._is_local:
-        default = Path(os.environ.get("FEDSPAN_HOME", "~/.fedspan"), "workspace")
-        named = site.workspace or os.environ.get("FEDSPAN_WORKSPACE") or default
-        root = Path(named).expanduser().absolute()
+        root = workspace_path(site.workspace).expanduser().absolute()
         threads = max(1, local.cores() // local_workers(sites))
         line = Line(
             channel, {**constants, "workspace": str(root), "threads": threads}, probing=False
