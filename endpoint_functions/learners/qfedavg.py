@@ -6,6 +6,7 @@ from endpoint_functions.client import Client
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.learners.base import Learner
 from endpoint_functions.learners.parts import descent
+from endpoint_functions.objectives.base import mean_loss
 from endpoint_functions.wire.tensors import Tensors
 
 
@@ -17,7 +18,7 @@ class FairLearner(Learner):
 
     def train(self, client: Client) -> Mapping[str, Tensors]:
         counts = client.measure(held_out=False)
-        loss = float(counts["loss"]) / max(float(counts["count"]), 1)
+        loss = mean_loss(counts)
         if loss < 0:
             raise FedspanError(
                 "QFedAvg raises each loss to a power, so a loss must not be negative. "

@@ -69,6 +69,10 @@ class Objective:
         return f"{type(self).__name__}({', '.join(settings)})"
 
 
-def totals(mean_loss: Tensor, count: int) -> dict[str, Tensor]:
-    """The two counts that every objective gives."""
-    return {"loss": mean_loss.detach().float() * count, "count": torch.tensor(count)}
+def totals(loss: Tensor, count: int) -> dict[str, Tensor]:
+    """The two counts that every objective gives, from a batch's mean loss."""
+    return {"loss": loss.detach().float() * count, "count": torch.tensor(count)}
+
+
+def mean_loss(counts: Mapping[str, Tensor]) -> float:
+    return float(counts["loss"]) / max(float(counts["count"]), 1)

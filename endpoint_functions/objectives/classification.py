@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.objectives.base import Metrics, Objective, totals
+from endpoint_functions.objectives.base import Metrics, Objective, mean_loss, totals
 from endpoint_functions.objectives.batches import scores
 from endpoint_functions.objectives.ranking import auroc, histograms, tally
 
@@ -28,9 +28,7 @@ class Classification(Objective):
         return totals(self._loss(logits, targets), len(logits)) | class_counts(logits, targets)
 
     def metrics(self, counts: Mapping[str, Tensor]) -> Metrics:
-        return {"loss": float(counts["loss"]) / max(float(counts["count"]), 1)} | class_metrics(
-            counts
-        )
+        return {"loss": mean_loss(counts)} | class_metrics(counts)
 
     def _scores(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         logits, targets = scores(model, batch)

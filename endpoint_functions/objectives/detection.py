@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.objectives.average_precision import average_precision, match_counts
-from endpoint_functions.objectives.base import Metrics, Objective, totals
+from endpoint_functions.objectives.base import Metrics, Objective, mean_loss, totals
 
 
 class Detection(Objective):
@@ -31,7 +31,7 @@ class Detection(Objective):
         return counts | match_counts(model(images), targets, self._classes(model))
 
     def metrics(self, counts: Mapping[str, Tensor]) -> Metrics:
-        loss = float(counts["loss"]) / max(float(counts["count"]), 1)
+        loss = mean_loss(counts)
         return {"loss": loss, **average_precision(counts)}
 
     def _classes(self, model: nn.Module) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from endpoint_functions.objectives.base import Metrics, Objective, totals
+from endpoint_functions.objectives.base import Metrics, Objective, mean_loss, totals
 from endpoint_functions.objectives.batches import scores
 from endpoint_functions.objectives.ranking import auroc, histograms
 from endpoint_functions.objectives.regression import matched
@@ -38,7 +38,7 @@ class MultiLabel(Objective):
         actual, guessed, right = (counts[name].double() for name in ("actual", "guessed", "right"))
         seen = actual + guessed
         metrics: Metrics = {
-            "loss": float(counts["loss"]) / max(float(counts["count"]), 1),
+            "loss": mean_loss(counts),
             "precision": float(right.sum() / guessed.sum().clamp(min=1)),
             "recall": float(right.sum() / actual.sum().clamp(min=1)),
             "f1": float(2 * right.sum() / seen.sum().clamp(min=1)),

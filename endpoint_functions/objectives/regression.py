@@ -12,9 +12,8 @@ from endpoint_functions.errors import FedspanError
 from endpoint_functions.objectives.base import Metrics, Objective, totals
 from endpoint_functions.objectives.batches import scores
 
-_INSENSITIVE = (
-    0.1  # errors below this many standard deviations cost a support vector machine nothing
-)
+# Errors below this many standard deviations cost a support vector machine nothing.
+_INSENSITIVE = 0.1
 
 
 class Regression(Objective):
