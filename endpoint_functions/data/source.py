@@ -189,7 +189,8 @@ class Request:
     def refuse_unused(self) -> None:
         for name in sorted(self.options.keys() - self.asked - {"normalize"}):
             raise FedspanError(
-                f"Data(..., {name}=...) does not apply to this data.{did_you_mean(name, self.asked)} "
+                f"Data(..., {name}=...) does not apply to this data."
+                f"{did_you_mean(name, self.asked)} "
                 f"Its own options are: {', '.join(sorted(self.asked)) or 'none'}."
             )
 

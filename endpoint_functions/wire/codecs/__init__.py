@@ -1,7 +1,6 @@
 """The codecs, by the names that `compression=` and patch files use."""
 
 import contextlib
-import difflib
 
 from endpoint_functions.errors import FedspanError, did_you_mean
 from endpoint_functions.wire.codecs.base import Codec
