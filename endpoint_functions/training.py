@@ -93,7 +93,8 @@ class Training:
             check_count("loader_workers", self.loader_workers, least=0)
         for name in ("momentum", "weight_decay", *(() if callable(self.lr) else ("lr",))):
             check_number(name, getattr(self, name))
-        for name in ("seconds", "lr_decay", "max_grad_norm"):
+        check_number("lr_decay", self.lr_decay, positive=True)
+        for name in ("seconds", "max_grad_norm"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), positive=True)
         if self.precision not in PRECISIONS:

@@ -262,6 +262,7 @@ def test_a_named_model_is_rebuilt_from_the_folder_alone():
     [
         (lambda: Training(epochs=0), "epochs must be a whole number"),
         (lambda: Training(lr=float("nan")), "lr must be a finite number"),
+        (lambda: Training(lr_decay=None), "lr_decay must be a finite number"),
         (lambda: Training(optimizer="adamm"), "Did you mean 'adam'"),
         (lambda: Training(optimizer="adam", momentum=0.9), "takes no momentum"),
         (lambda: Site("a", "digits", training={"epoch": 2}), "site 'a'.*Did you mean 'epochs'"),
