@@ -17,6 +17,7 @@ from orchestrator.runs.files import read_history, read_info
 from orchestrator.runs.folder import RunFolder
 from tests import helpers
 from tests.command.commands import FEDSPAN, IN_PROCESS, experiment, spawn, write
+from tests.services.machine import wait_for
 
 SMALL = """
     rounds = 2
@@ -25,13 +26,6 @@ SMALL = """
     training = { steps = 2 }
 """
 STATEFUL = f'algorithm = "Scaffold"\n{SMALL}'
-
-
-def wait_until(condition):
-    give_up = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.05)
 
 
 def amend(run, **facts):
@@ -112,7 +106,7 @@ def test_a_run_on_another_host_is_live_while_its_pulse_lasts(fedspan, monkeypatc
     assert "killed" in fedspan("status", "run").out
     monkeypatch.setattr(liveness, "PULSE_SECONDS", 0.01)
     with closing(RunFolder(Path("run"), resume=True)):
-        wait_until(lambda: liveness.silence(Path("run")) < 60)
+        wait_for(lambda: liveness.silence(Path("run")) < 60, "the run", 200)
 
 
 def test_clean_frees_one_run_and_nothing_else(fedspan):
@@ -144,6 +138,15 @@ def test_clean_empties_the_store_and_names_what_it_cannot_reach(fedspan):
     assert "here: " in done.out and not left.exists() and foreign.exists()
 
 
+def test_clean_finds_the_default_workspace_of_a_site_that_never_answered(fedspan, monkeypatch):
+    monkeypatch.setenv("FEDSPAN_WORKSPACE", str(Path("elsewhere").absolute()))
+    site = {"name": "here", "endpoint": None, "local": False, "workspace": None}
+    with closing(RunFolder(Path("run"), resume=False)) as folder:
+        folder.describe(status="failed", sites=[site])
+    left = write(f"elsewhere/run-{folder.info['id']}-0/blobs/blob", "left by a kill")
+    assert "here: freed" in fedspan("clean", "run").out and not left.exists()
+
+
 def test_report_lists_what_it_wrote(fedspan):
     fedspan("run", experiment(SMALL), "--out", "run")
     paths = [Path(line) for line in fedspan("report", "run", "--csv").out.splitlines()]
@@ -170,14 +173,14 @@ def test_a_detached_run_outlives_its_terminal_and_a_kill_is_noticed(fedspan):
     try:
         assert f"kill {pid}" in done.stdout
         reached = len(read_history(run))
-        wait_until(lambda: len(read_history(run)) > reached + 2)
+        wait_for(lambda: len(read_history(run)) > reached + 2, "the run", 200)
         assert f"running: process {pid} on {platform.node()}" in fedspan("status", run).out
         assert "still going" in fedspan("clean", run, status=1).err
         assert "still going" in fedspan("resume", run, "--detach", status=1).err
     finally:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: "killed" in fedspan("status", run).out)
+    wait_for(lambda: "killed" in fedspan("status", run).out, "the run", 200)
     log = (run / "run.log").read_bytes()
     assert b"round 1" in log and b"\x1b" not in log and b"\r" not in log
     rounds = len(read_history(run)) + 1
@@ -206,7 +209,7 @@ def test_an_interrupt_names_the_folder_to_resume(number):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
     try:
-        wait_until(lambda: process.poll() is not None or read_history(run))
+        wait_for(lambda: process.poll() is not None or read_history(run), "the run", 200)
         process.send_signal(number)
         assert process.wait(60) == 130
     finally:
