@@ -10,6 +10,7 @@ from torch import nn
 
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.objectives import Objective
+from endpoint_functions.training import check_count
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -90,6 +91,5 @@ def sizes(model: Model, schema: dict[str, Any]) -> tuple[list[int], int, dict[st
             f"{model.name} is sized from samples that are (tensor, target), and the sites have "
             "none like that. Check the data, or pass your own nn.Module."
         )
-    if not isinstance(outputs, int) or outputs < 1:
-        raise FedspanError(f"outputs must be a positive integer, not {outputs!r}.")
+    check_count("outputs", outputs)
     return schema["shape"], outputs, options

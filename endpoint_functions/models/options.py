@@ -2,6 +2,7 @@
 
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.models.base import Model
+from endpoint_functions.training import check_count
 
 
 def whole_options(model: Model, **defaults: int) -> dict[str, int]:
@@ -9,6 +10,5 @@ def whole_options(model: Model, **defaults: int) -> dict[str, int]:
         if name not in defaults:
             known = ", ".join(defaults)
             raise FedspanError(f"{model.name} has no option {name!r}. It takes {known}.")
-        if not isinstance(value, int) or value < 1:
-            raise FedspanError(f"{name} must be a positive integer, not {value!r}.")
+        check_count(name, value)
     return defaults | dict(model.options)
