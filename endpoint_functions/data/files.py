@@ -1,8 +1,12 @@
-"""Finding a data set's files among what else people keep in a folder."""
+"""Finding a data set's files among what else people keep in a folder, and opening them."""
 
+import gzip
 import os
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from endpoint_functions.errors import FedspanError
 
@@ -41,6 +45,23 @@ def walk(path: Path, above: tuple[str, ...] = ()) -> Iterator[str]:
 def suffix(file: str | Path) -> str:
     """The lower-case suffix that gives the format: ".csv" for "A.CSV" and for "a.csv.gz"."""
     return os.path.splitext(str(file).lower().removesuffix(".gz"))[1]  # noqa: PTH122
+
+
+@contextmanager
+def open_text(file: str | Path, newline: str | None = None) -> Iterator[TextIO]:
+    """A UTF-8 file, gzipped if its suffix says so."""
+    opener = gzip.open if str(file).lower().endswith(".gz") else open
+    try:
+        with opener(file, "rt", encoding="utf-8-sig", newline=newline) as text:
+            yield text
+    except UnicodeDecodeError:
+        raise not_text(file) from None
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        raise FedspanError(f"{file} is cut short or is not a gzip file. Copy it again.") from None
+
+
+def not_text(file: str | Path) -> FedspanError:
+    return FedspanError(f"{file} is not UTF-8 text. Save it again as UTF-8.")
 
 
 def own_splits(path: Path, among: list[Path] | None = None) -> tuple[Path, Path | None]:

@@ -1,18 +1,15 @@
 """CSV, TSV, JSON Lines and Parquet, streamed as chunks of named columns."""
 
-import gzip
 import json
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from endpoint_functions.data import delimited
-from endpoint_functions.data.files import suffix, walk
+from endpoint_functions.data.files import open_text, suffix, walk
 from endpoint_functions.data.readers import TABLES, refuse_format
 from endpoint_functions.data.source import Request, fold
 from endpoint_functions.errors import FedspanError, did_you_mean, require
@@ -79,7 +76,7 @@ def label_column(chunk: Chunk, taken: Iterable[str] = ()) -> str:
 
 
 def read_json(file: Path) -> Any:
-    with _open(file) as text:
+    with open_text(file, newline="") as text:
         if (
             file.stat().st_size > LARGEST_JSON
             or len(content := text.read(LARGEST_JSON + 1)) > LARGEST_JSON
@@ -100,25 +97,13 @@ def _read(file: Path, header: Any, quoted: bool) -> Iterator[Chunk]:
             raise FedspanError(f"{file} must hold a list of records, one for each sample.")
         yield from _records(file, enumerate(records, 1))
     else:
-        with _open(file) as text:
+        with open_text(file, newline="") as text:
             lines = _lines(text, file)
             if suffix(file) in (".jsonl", ".ndjson"):
                 numbered = ((n, line) for n, line in enumerate(lines, 1) if line.strip())
                 yield from _records(file, ((n, _parse(line, file, n - 1)) for n, line in numbered))
             else:
                 yield from _delimited(file, lines, header, quoted)
-
-
-@contextmanager
-def _open(file: Path) -> Iterator[TextIO]:
-    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
-    try:
-        with opener(file, "rt", encoding="utf-8-sig", newline="") as text:
-            yield text
-    except UnicodeDecodeError:
-        raise FedspanError(f"{file} is not UTF-8 text. Save it again as UTF-8.") from None
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise FedspanError(f"{file} is cut short or is not a gzip file. Copy it again.") from None
 
 
 def _lines(text: TextIO, file: Path) -> Iterator[str]:

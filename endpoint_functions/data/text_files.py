@@ -1,15 +1,13 @@
 """Plain text files, as running text."""
 
-import gzip
 import os
-import zlib
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from endpoint_functions.data.files import suffix, walk
+from endpoint_functions.data.files import not_text, open_text, suffix, walk
 from endpoint_functions.data.passages import Passages, cut
 from endpoint_functions.data.readers import TABLES, refuse_format
 from endpoint_functions.data.source import Coded, Request, Source, Splits
@@ -25,17 +23,11 @@ def read(request: Request) -> Splits:
 
 def pieces(file: str | Path) -> Iterator[str]:
     """A file's text, a bounded piece at a time."""
-    opener = gzip.open if str(file).lower().endswith(".gz") else open
-    try:
-        with opener(file, "rt", encoding="utf-8-sig") as stream:
-            while piece := stream.read(2**20):
-                if "\0" in piece:
-                    raise UnicodeError
-                yield piece
-    except UnicodeError:
-        raise FedspanError(f"{file} is not UTF-8 text. Save it again as UTF-8.") from None
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise FedspanError(f"{file} is cut short or is not a gzip file. Copy it again.") from None
+    with open_text(file) as stream:
+        while piece := stream.read(2**20):
+            if "\0" in piece:  # a binary file would be learned from as if it were prose
+                raise not_text(file)
+            yield piece
 
 
 def _running_text(path: Path, request: Request) -> Source:
