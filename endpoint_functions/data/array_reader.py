@@ -18,6 +18,7 @@ from endpoint_functions.data import spill
 from endpoint_functions.data.arrays import Arrays
 from endpoint_functions.data.files import entries, own_splits, suffix
 from endpoint_functions.data.images import ImageArray
+from endpoint_functions.data.readers import ARRAYS
 from endpoint_functions.data.source import Coded, Field, Request, Source, Splits, fold
 from endpoint_functions.data.targets import class_name, from_array
 from endpoint_functions.errors import FedspanError
@@ -44,7 +45,7 @@ def read(request: Request) -> Splits:
     return _read(train, request)
 
 
-def inputs(array: NDArray[Any], request: Request, where: object) -> Field:
+def _inputs(array: NDArray[Any], request: Request, where: object) -> Field:
     if array.dtype.kind not in "biuf" or not array.size:
         raise FedspanError(f"{where}: the inputs must be an array of real numbers, and not empty.")
     if ImageArray.fits(array):
@@ -77,7 +78,7 @@ def _source(named: Named, path: Path, request: Request) -> Source:
                 "Each needs one entry a sample along its first axis."
             )
     columns = {name: Coded.of(map(class_name, each.tolist())) for name, each in groups.items()}
-    return Source(inputs(x, request, path), from_array(y, request, path), columns)
+    return Source(_inputs(x, request, path), from_array(y, request, path), columns)
 
 
 def _pair(named: Named, path: Path, label: object) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -105,7 +106,7 @@ def _load(path: Path) -> Named:
         return _load_file(path)
     named: Named = {}
     for file in entries(path):
-        if suffix(file) in (".npy", ".npz", ".pt", ".pth"):
+        if suffix(file) in ARRAYS:
             more = _load_file(file)
             if twice := named.keys() & more.keys():
                 raise FedspanError(

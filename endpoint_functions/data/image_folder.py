@@ -13,18 +13,8 @@ from endpoint_functions.errors import FedspanError
 # What people keep beside their images. Any other file may be a sample, so it is not passed over.
 _NOTES = {*TABLES, ".txt", ".md", ".rst", ".pdf", ".doc", ".docx", ".html", ".log", ".json", ".xml"}
 _NOTES |= {".yaml", ".yml", ".toml", ".ini", ".db", ".xmp", ".aae", ".lnk", ".url", ".identifier"}
-_NOTES |= {
-    ".py",
-    ".ipynb",
-    ".sh",
-    ".md5",
-    ".sha256",
-    ".bak",
-    ".tmp",
-    "readme",
-    "license",
-    "licence",
-}
+_NOTES |= {".py", ".ipynb", ".sh", ".md5", ".sha256", ".bak", ".tmp"}
+_NOTES |= {"readme", "license", "licence"}
 
 
 def read(request: Request) -> Splits:

@@ -127,8 +127,9 @@ def load(
     source = opened(data, objective)
     train, test = source.samplers(schema, device)
     rows, test_rows = source.rows(data)
-    return _samples(data, train, rows, schema, device), _samples(
-        data, test, test_rows, schema, device
+    return (
+        _samples(data, train, rows, schema, device),
+        _samples(data, test, test_rows, schema, device),
     )
 
 

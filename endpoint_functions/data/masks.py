@@ -43,9 +43,8 @@ def read(request: Request) -> Splits:
     path = located(request)
     if child(path, *_IMAGES) is None:
         train, test = own_splits(path)
-        return _source(*_folders(train), request), _source(
-            *_folders(test), request
-        ) if test else None
+        source = _source(*_folders(train), request)
+        return source, _source(*_folders(test), request) if test else None
     images, masks = _folders(path)
     if lists := voc_lists(path, "segmentation"):
         source = _source(images, masks, request, lists[0])

@@ -11,19 +11,11 @@ from endpoint_functions.data.source import Field, Request, Splits
 from endpoint_functions.errors import FedspanError, did_you_mean
 from endpoint_functions.names import entry
 
-IMAGES: tuple[str, ...] = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
+IMAGES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
 )
-IMAGES += (".ppm", ".pgm", ".pbm", ".pnm", ".jp2")
+ARRAYS = (".npy", ".npz", ".pt", ".pth")
 TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet", ".pq")
 AUDIO = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
 TOKENS = (".bin", ".npy")
@@ -67,7 +59,7 @@ RULES = [
     Rule("image_folder:read", suffixes=IMAGES),
     Rule("keywords:read", suffixes=AUDIO),
     Rule("table_reader:read", suffixes=TABLES),
-    Rule("array_reader:read", suffixes=(".npy", ".npz", ".pt", ".pth")),
+    Rule("array_reader:read", suffixes=ARRAYS),
     Rule("leaf:read", suffixes=(".json",)),
 ]
 

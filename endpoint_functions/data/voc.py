@@ -16,9 +16,8 @@ LARGEST_XML = 2**24
 
 def read(folder: Path, request: Request) -> Splits:
     if lists := voc_lists(folder, "main"):
-        return _source(folder, lists[0], request), _source(folder, lists[1], request) if lists[
-            1
-        ] else None
+        source = _source(folder, lists[0], request)
+        return source, _source(folder, lists[1], request) if lists[1] else None
     train, test = own_splits(folder)
     return _source(train, None, request), _source(test, None, request) if test else None
 
