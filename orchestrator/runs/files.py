@@ -37,6 +37,10 @@ def read_info(folder: Path) -> dict[str, Any]:
     return info
 
 
+def read_clients(folder: Path) -> list[dict[str, Any]]:
+    return read_json(folder / CLIENTS) if (folder / CLIENTS).exists() else []
+
+
 def read_history(folder: Path) -> list[dict[str, Any]]:
     """The rounds that the checkpoint covers. A kill may have left part of one more."""
     if not (folder / HISTORY).exists():

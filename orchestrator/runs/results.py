@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.runs.files import CLIENTS, read_history, read_info, read_json
+from orchestrator.runs.files import read_clients, read_history, read_info
 from orchestrator.runs.wording import Row
 
 
@@ -23,9 +23,7 @@ class Results:
 
     @staticmethod
     def read(folder: Path) -> "Results":
-        info = read_info(folder)
-        clients = read_json(folder / CLIENTS) if (folder / CLIENTS).exists() else []
-        return Results(folder, info, read_history(folder), clients)
+        return Results(folder, read_info(folder), read_history(folder), read_clients(folder))
 
     def total(self, key: str) -> float:
         return float(sum(record[key] for record in self.history))

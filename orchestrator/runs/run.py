@@ -14,9 +14,16 @@ from endpoint_functions.weights import live_tensors
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.tensors import TensorFile, Tensors
 from orchestrator.building import SCHEMA_ATTRIBUTE, own_copy, rebuild
-from orchestrator.runs.files import CHECKPOINT, CLIENTS, MODEL, read_history, read_info, read_json
+from orchestrator.runs.files import (
+    CHECKPOINT,
+    MODEL,
+    read_clients,
+    read_history,
+    read_info,
+)
 from orchestrator.runs.folder import full_weights, load_state
 from orchestrator.runs.kernel import viewed_in_this_cell
+from orchestrator.runs.liveness import UNDER_WAY
 from orchestrator.runs.results import Results, flattened
 from orchestrator.runs.shelf import Shelf
 
@@ -31,9 +38,7 @@ class Run:
         self.folder, self._template = folder, model
         self._info = read_info(folder)
         self.history: list[Json] = read_history(folder)
-        self.clients: list[Json] = (
-            read_json(folder / CLIENTS) if (folder / CLIENTS).exists() else []
-        )
+        self.clients: list[Json] = read_clients(folder)
         """A row for each client: its site, samples, label counts and latest metrics."""
 
     @classmethod
@@ -67,7 +72,7 @@ class Run:
     @cached_property
     def model(self) -> nn.Module:
         """The trained model, on the CPU. With `patience`, that of the best round."""
-        if self.status not in ("starting", "running") and (self.folder / MODEL).exists():
+        if self.status not in UNDER_WAY and (self.folder / MODEL).exists():
             weights: Tensors = TensorFile(self.folder / MODEL)
         elif (self.folder / CHECKPOINT).exists():  # it is still running, or was killed
             weights = full_weights(load_state(self.folder, Shelf(self.folder / "checkpoint")))
