@@ -15,6 +15,7 @@ from orchestrator.runs.results import Results
 from orchestrator.runs.wording import Row, byte_unit, main_metric, metrics_in, title
 
 MOST_MARKERS = 40
+_DASHES = ((0, ()), (0, (5, 3)), (0, (1.5, 2)))
 _COSTS = {"round": (), "time": ("seconds",), "bytes": ("bytes_down", "bytes_up")}
 
 
@@ -56,6 +57,8 @@ def compare(
             _line(axes, results.history, own, each, tone)
             for results, own, tone in zip(runs, positions, itertools.cycle(canvas.PALETTE))
         ]
+        for line, dashes in zip(lines, itertools.cycle(_DASHES)):
+            line.set_linestyle(dashes)  # so that runs that agree do not hide each other
         _dress(axes, title(each), label)
     canvas.add_legend(figure, zip(lines, names, strict=True), loc="outside right center")
     return figure

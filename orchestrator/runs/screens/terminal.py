@@ -12,7 +12,7 @@ from orchestrator.runs.screens.base import Screen
 from orchestrator.runs.wording import latest, printable, title
 
 BAR, TRACE = 24, 40
-_BLOCKS = "▁▂▃▄▅▆▇█"
+_BLOCKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
 _STYLES = {
     **dict.fromkeys(("finished", "done"), "green"),
     **dict.fromkeys(("stopped", "interrupted", "queued"), "yellow"),
