@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from endpoint_functions.batches import Batches
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.objectives import Objective
+from endpoint_functions.objectives.base import Objective, feeds_itself
 from endpoint_functions.optimizers import build_optimizer
 from endpoint_functions.replica import Replica
 from endpoint_functions.training import PRECISIONS, Training
@@ -55,7 +55,7 @@ def fit(
         result = _own_loop(training.loop, model, batches, optimizer, adjust)
     else:
         steps: Iterable[list[tuple[Any, float]]] = batches.in_pieces(pieces)
-        if type(objective).feed is not Objective.feed:
+        if feeds_itself(objective):
             steps = ([(batch, 1.0)] for batch in objective.feed(model, batches, memory))
         step = Step(model, objective, optimizer, adjust, training, replica.device)
         losses, sizes = [], []

@@ -10,6 +10,7 @@ from endpoint_functions.data import Data
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.job import digest
 from endpoint_functions.objectives import Objective
+from endpoint_functions.objectives.base import feeds_itself
 from endpoint_functions.training import Training, check_count, use_plain_numbers
 from endpoint_functions.wire.codecs import codecs_for
 from endpoint_functions.wire.messages import Json
@@ -79,12 +80,11 @@ class Plan:
                 f"{name} has no one model to try on test=. Leave it out, and each client is "
                 "evaluated on its own held-out data"
             )
-        if type(self.objective).feed is not Objective.feed and any(
-            self.training.overridden(site.training).processes != 1 for site in self.sites
-        ):
+        trainings = [self.training.overridden(site.training) for site in self.sites]
+        if feeds_itself(self.objective) and any(t.loop or t.processes != 1 for t in trainings):
             raise FedspanError(
-                f"{type(self.objective).__name__} makes its own batches, which processes cannot "
-                "share. Leave out processes"
+                f"{type(self.objective).__name__} makes its own batches, which neither a loop of "
+                "your own nor several processes can take. Leave out loop and processes"
             )
         if self.patience and self.schedule.asynchronous and self.test is None:
             raise FedspanError(
@@ -94,7 +94,8 @@ class Plan:
         self.schedule.check(clients)
         setup = Setup(
             clients=clients,
-            trainings=[self.training.overridden(site.training) for site in self.sites],
+            trainings=trainings,
+            objective=self.objective,
             schedule=self.schedule,
             compression=self.compression,
         )

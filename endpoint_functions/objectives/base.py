@@ -69,6 +69,11 @@ class Objective:
         return f"{type(self).__name__}({', '.join(settings)})"
 
 
+def feeds_itself(objective: Objective) -> bool:
+    """Whether it makes its own training batches, as from a replay buffer."""
+    return type(objective).feed is not Objective.feed
+
+
 def totals(loss: Tensor, count: int) -> dict[str, Tensor]:
     """The two counts that every objective gives, from a batch's mean loss."""
     return {"loss": loss.detach().float() * count, "count": torch.tensor(count)}

@@ -10,7 +10,7 @@ from endpoint_functions.client import KEPT, Client, begin
 from endpoint_functions.cohort import cohorts, train_cohort
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.measure import add_counts, counts_to_json
-from endpoint_functions.objectives import Objective
+from endpoint_functions.objectives.base import feeds_itself
 from endpoint_functions.tasks.report import Report
 from endpoint_functions.tasks.sending import send
 from endpoint_functions.wire.mean import Mean, Update, check_tensors
@@ -88,7 +88,7 @@ def _attempt(
             return client, _learn(worker, client)
         except torch.OutOfMemoryError as error:
             pieces *= 2
-            own_steps = training.loop or type(worker.objective).feed is not Objective.feed
+            own_steps = training.loop or feeds_itself(worker.objective)
             if own_steps or pieces > training.batch_size // 2:
                 raise FedspanError(
                     f"{worker.device} is out of memory. Lower batch_size, set precision='bf16', "

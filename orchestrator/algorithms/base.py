@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from endpoint_functions.learners import Learner
+from endpoint_functions.objectives import Objective
 from endpoint_functions.training import Training
 from endpoint_functions.wire.mean import Mean, Update
 from endpoint_functions.wire.messages import Json
@@ -23,6 +24,7 @@ class Setup:
     clients: int
     trainings: Sequence[Training]
     """One for each site."""
+    objective: Objective
     schedule: "Schedule"
     compression: str | None
 

@@ -3,6 +3,7 @@
 import torch
 
 from endpoint_functions.errors import FedspanError
+from endpoint_functions.objectives.base import feeds_itself
 from endpoint_functions.training import check_number, optimizer_class
 from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.runs.progress import log
@@ -35,6 +36,14 @@ def need_dense_gradients(algorithm: Algorithm, setup: Setup) -> None:
         raise FedspanError(
             f"{type(algorithm).__name__} adds a term to every gradient, and SparseAdam takes only "
             "sparse ones. Use optimizer='adam'"
+        )
+
+
+def need_fixed_data(algorithm: Algorithm, setup: Setup) -> None:
+    if feeds_itself(setup.objective):
+        raise FedspanError(
+            f"{type(algorithm).__name__} takes gradients over a client's data, and "
+            f"{type(setup.objective).__name__} makes its own batches as it trains. Use FedAvg"
         )
 
 

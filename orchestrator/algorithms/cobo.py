@@ -17,6 +17,7 @@ from endpoint_functions.wire.tensors import Tensors
 from orchestrator.algorithms.base import Groups, Round, Setup
 from orchestrator.algorithms.checks import (
     need_barrier,
+    need_fixed_data,
 )
 from orchestrator.algorithms.graphs import as_graph, pulled, ring, toward
 from orchestrator.algorithms.singles import Singles, blocks
@@ -62,6 +63,8 @@ class CoBo(Singles):
 
     def check(self, setup: Setup) -> None:
         need_barrier(self, setup, "it has no global model to measure a late update against")
+        if self.graph is None:
+            need_fixed_data(self, setup)
         if setup.clients > MOST_CLIENTS:
             raise FedspanError(
                 f"CoBo weighs every pair of clients, and takes at most {MOST_CLIENTS:,}. "

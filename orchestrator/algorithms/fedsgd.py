@@ -7,6 +7,7 @@ from endpoint_functions.learners.fedsgd import GradientLearner
 from endpoint_functions.wire.mean import Update
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.algorithms.base import Algorithm, Round, Setup
+from orchestrator.algorithms.checks import need_fixed_data
 from orchestrator.algorithms.steps import Rate, as_rate, check_server_optimizer, optimize, rate_at
 from orchestrator.runs.progress import log
 
@@ -22,6 +23,7 @@ class FedSGD(Algorithm):
         self.learner = GradientLearner()
 
     def check(self, setup: Setup) -> None:
+        need_fixed_data(self, setup)
         for training in setup.trainings:
             if training.loop:
                 raise FedspanError(
