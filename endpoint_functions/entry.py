@@ -51,10 +51,10 @@ def _run(workspace: Workspace, request: Json) -> Json:
     carrier.receive(workspace.open(), parcel)
     for base, patch, target in request["derive"]:
         _derive(workspace, base, patch, target, task.deadline)
+    if task.after and _is_early(workspace, task):  # its files may be in the overtaken parcel
+        return {"early": True}
     if missing := [name for name in task.blobs if not (workspace.blobs / name).exists()]:
         return {"missing": missing}
-    if task.after and _is_early(workspace, task):
-        return {"early": True}
     if request["share"] == 0:
         workspace.sweep(task)
     reply = run_share(workspace, task, request["share"], request["slot"])
