@@ -1,5 +1,7 @@
 """What the benchmarks share. Run one as `python -m benchmarks.NAME` from the repository's root."""
 
+import os
+import random
 import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,3 +23,8 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for row in rows:
         table.add_row(*map(str, row))
     rich.print(table)
+
+
+def use_one_core() -> None:
+    """The count of threads changes the last bits, and on a busy machine they wait on each other."""
+    os.sched_setaffinity(0, {random.choice(list(os.sched_getaffinity(0)))})

@@ -19,6 +19,7 @@ from orchestrator.algorithms.checks import (
 )
 from orchestrator.algorithms.singles import Singles, blocks, models_of, trimmed_mean
 
+MOST_COMPARED = 2000
 _ONE_VOTE = "one fast client could send most of a round's updates"
 _MOSTLY_ZERO = "most clients would send no change for most values, and outvote the rest"
 
@@ -73,6 +74,11 @@ class Krum(Singles):
     def check(self, setup: Setup) -> None:
         need_barrier(self, setup, _ONE_VOTE)
         count = setup.per_round
+        if count > MOST_COMPARED:
+            raise FedspanError(
+                f"Krum compares every pair of a round's clients, and takes at most "
+                f"{MOST_COMPARED:,}. Lower the schedule's fraction, or use Median"
+            )
         if self.faulty and count < 2 * self.faulty + 3:
             raise FedspanError(
                 f"Krum needs {2 * self.faulty + 3} clients a round to withstand {self.faulty}, "

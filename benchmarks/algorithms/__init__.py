@@ -1,0 +1,1 @@
+"""What the algorithms achieve. Run each as `python -m benchmarks.algorithms.NAME`."""
