@@ -1,14 +1,13 @@
 """How a client trains in one round."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from endpoint_functions.checks import check_count, check_number, use_plain_numbers
 from endpoint_functions.errors import FedspanError, suggestion
 
 _OPTIMIZERS = {
@@ -27,24 +26,6 @@ def optimizer_class(optimizer: str | Callable[..., Any]) -> Callable[..., Any]:
             f"there is no optimizer {optimizer!r}. {suggestion(str(optimizer), _OPTIMIZERS)}"
         )
     return _OPTIMIZERS[optimizer.lower()]
-
-
-def use_plain_numbers(settings: object) -> None:
-    """A sweep over a NumPy array gives its own kind of number, which JSON does not take."""
-    given = vars(settings)
-    given |= {name: each.item() for name, each in given.items() if isinstance(each, np.generic)}
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise FedspanError(f"{name} must be a whole number of at least {least}, not {value!r}")
-
-
-def check_number(name: str, value: object, *, positive: bool = False) -> None:
-    valid = isinstance(value, int | float) and not isinstance(value, bool)
-    if not (valid and 0 <= value < math.inf and (value or not positive)):  # type: ignore[operator]
-        bound = "above 0" if positive else "of at least 0"
-        raise FedspanError(f"{name} must be a finite number {bound}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

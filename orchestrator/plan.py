@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from endpoint_functions.checks import check_count, use_plain_numbers
 from endpoint_functions.data import Data
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.job import digest
 from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.base import feeds_itself
-from endpoint_functions.training import Training, check_count, use_plain_numbers
+from endpoint_functions.training import Training
 from endpoint_functions.wire.codecs import codecs_for
 from endpoint_functions.wire.messages import Json
 from orchestrator.algorithms.base import Algorithm, Setup

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
+from endpoint_functions.checks import check_count
 from endpoint_functions.data import Data, as_data
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.stores import describe_store
-from endpoint_functions.training import Training, check_count
+from endpoint_functions.training import Training
 from orchestrator.endpoints import endpoint_id
 from orchestrator.runs.wording import counted
 from orchestrator.shipping import resolved

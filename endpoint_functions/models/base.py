@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from endpoint_functions.checks import check_count
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.objectives import Objective
-from endpoint_functions.training import check_count
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -1,8 +1,8 @@
 """The sizes of a built-in model."""
 
+from endpoint_functions.checks import check_count
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.models.base import Model
-from endpoint_functions.training import check_count
 
 
 def whole_options(model: Model, **defaults: int) -> dict[str, int]:

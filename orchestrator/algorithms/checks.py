@@ -2,9 +2,10 @@
 
 import torch
 
+from endpoint_functions.checks import check_number
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.objectives.base import feeds_itself
-from endpoint_functions.training import check_number, optimizer_class
+from endpoint_functions.training import optimizer_class
 from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.runs.progress import log
 

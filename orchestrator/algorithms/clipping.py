@@ -7,18 +7,13 @@ from dataclasses import replace
 
 import torch
 
-from endpoint_functions.training import check_number
+from endpoint_functions.checks import check_number
 from endpoint_functions.wire.mean import Mean, Update
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.algorithms.base import Round, Setup
-from orchestrator.algorithms.checks import (
-    need_barrier,
-)
+from orchestrator.algorithms.checks import need_barrier
 from orchestrator.algorithms.singles import Singles, models_of
-from orchestrator.algorithms.steps import (
-    descend,
-    pseudo_gradient,
-)
+from orchestrator.algorithms.steps import descend, pseudo_gradient
 
 
 class NormClip(Singles):

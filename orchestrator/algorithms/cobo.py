@@ -9,16 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from endpoint_functions.checks import check_count, check_number
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.learners.cobo import CollaboratingLearner
-from endpoint_functions.training import check_count, check_number
 from endpoint_functions.wire.mean import Update
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.algorithms.base import Groups, Round, Setup
-from orchestrator.algorithms.checks import (
-    need_barrier,
-    need_fixed_data,
-)
+from orchestrator.algorithms.checks import need_barrier, need_fixed_data
 from orchestrator.algorithms.graphs import as_graph, pulled, ring, toward
 from orchestrator.algorithms.singles import Singles, blocks
 

@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from endpoint_functions.checks import check_number
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.training import check_number
 from endpoint_functions.wire.mean import Update
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.algorithms.base import Algorithm, Round
-from orchestrator.algorithms.checks import (
-    check_below_one,
-)
+from orchestrator.algorithms.checks import check_below_one
 from orchestrator.algorithms.steps import (
     Rate,
     as_rate,

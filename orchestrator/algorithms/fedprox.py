@@ -1,7 +1,7 @@
 """FedProx (Li et al., 2020)."""
 
+from endpoint_functions.checks import check_number
 from endpoint_functions.learners.fedprox import ProximalLearner
-from endpoint_functions.training import check_number
 from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.algorithms.checks import need_dense_gradients
 

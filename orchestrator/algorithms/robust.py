@@ -7,16 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from endpoint_functions.checks import check_count, check_number
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.training import check_count, check_number
 from endpoint_functions.wire.mean import Mean, Update, is_fractional
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.algorithms.base import Round, Setup
-from orchestrator.algorithms.checks import (
-    need_barrier,
-    need_whole_updates,
-    warn_if_too_few,
-)
+from orchestrator.algorithms.checks import need_barrier, need_whole_updates, warn_if_too_few
 from orchestrator.algorithms.singles import Singles, blocks, models_of, trimmed_mean
 
 MOST_COMPARED = 2000

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from endpoint_functions import data
+from endpoint_functions.checks import check_number
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.job import Job
 from endpoint_functions.models import needs
-from endpoint_functions.training import check_number
 from endpoint_functions.wire.messages import Json
 from orchestrator.building import plain_job
 from orchestrator.check.differences import differences

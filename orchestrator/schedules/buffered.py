@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 from torch import Tensor
 
+from endpoint_functions.checks import check_count, check_number, use_plain_numbers
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.training import check_count, check_number, use_plain_numbers
 from endpoint_functions.wire.mean import Update, is_fractional, working_dtype
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.schedules.base import TWELVE_HOURS, Schedule, Tally

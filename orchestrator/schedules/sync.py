@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
+from endpoint_functions.checks import check_count, check_number, use_plain_numbers
 from endpoint_functions.errors import FedspanError, suggestion
-from endpoint_functions.training import check_count, check_number, use_plain_numbers
 from endpoint_functions.wire.messages import Json
 from orchestrator.replies import ClientResult
 from orchestrator.schedules.base import TWELVE_HOURS, Schedule, Tally
