@@ -50,7 +50,7 @@ def describe_error(error: BaseException, workspace: Path) -> dict[str, Any]:
     advice = _advice(error, workspace)
     message = advice or str(error)
     trace = "".join(part[:LONGEST_MESSAGE] for part in traceback.format_exception(error))
-    if _settings()["private_errors"]:
+    if os.environ.get("FEDSPAN_PRIVATE_ERRORS", "") not in ("", "0"):
         logged = _log(trace, workspace)
         message = advice or f"this site keeps the text of its errors private; {logged}"
         trace = "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
@@ -95,18 +95,10 @@ def _log(trace: str, workspace: Path) -> str:
     return f"ask its operator to read {path}"
 
 
-def _settings() -> dict[str, Any]:
-    return {
-        "workspace": os.environ.get("FEDSPAN_WORKSPACE") or None,
-        "data_root": os.environ.get("FEDSPAN_DATA") or None,
-        "private_errors": os.environ.get("FEDSPAN_PRIVATE_ERRORS", "") not in ("", "0"),
-    }
-
-
 def workspace_path(named: str | None) -> Path:
     """The workspace that a site names, else the default on this machine. It may start with ~."""
     default = Path(os.environ.get("FEDSPAN_HOME", "~/.fedspan"), "workspace")
-    return Path(named or _settings()["workspace"] or default)
+    return Path(named or os.environ.get("FEDSPAN_WORKSPACE") or default)
 
 
 def _prepare(workspace: Path) -> None:
@@ -195,7 +187,6 @@ def _forget_package() -> None:
 
 def run(request: dict[str, Any]) -> dict[str, Any]:
     """Answer one request with the orchestrator's version of fedspan. A failure is an answer too."""
-    settings = _settings()
     workspace = workspace_path(request.get("workspace"))
     try:
         workspace = workspace.expanduser().absolute()
@@ -204,7 +195,7 @@ def run(request: dict[str, Any]) -> dict[str, Any]:
         if not _is_loaded(wanted) and not _load(wanted, request.get("source"), workspace):
             return {"need": "source"}
         entry = importlib.import_module(f"{PACKAGE}.entry")
-        answer: dict[str, Any] = entry.handle(request, workspace, settings)
+        answer: dict[str, Any] = entry.handle(request, workspace)
     except (Exception, SystemExit) as error:
         return {"error": describe_error(error, workspace)}
     return answer

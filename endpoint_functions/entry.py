@@ -3,9 +3,8 @@
 import os
 import platform
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import filelock
 import torch
@@ -20,7 +19,7 @@ from endpoint_functions.wire.tensors import write_stream
 from endpoint_functions.workspace import Workspace
 
 
-def handle(request: Json, workspace: Path, settings: Mapping[str, Any]) -> Json:
+def handle(request: Json, workspace: Path) -> Json:
     if request.get("threads") and request["threads"] != torch.get_num_threads():
         torch.set_num_threads(request["threads"])
     return _OPERATIONS[request["op"]](Workspace(workspace, request["run"]), request)

@@ -10,7 +10,7 @@ from endpoint_functions.bootstrap import digest
 ENTRY = b"""
 import os, pathlib, time
 
-def handle(request, workspace, settings):
+def handle(request, workspace):
     if "started" in request:
         pathlib.Path(request["started"]).write_text(str(os.getpid()))
     while "until" in request and not os.path.exists(request["until"]):

@@ -28,7 +28,7 @@ ENTRY = """
 from pathlib import Path
 from endpoint_functions import version
 calls = 0
-def handle(request, workspace, settings):
+def handle(request, workspace):
     global calls
     calls += 1
     exec(request.get("do", ""))
