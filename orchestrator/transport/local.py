@@ -27,6 +27,8 @@ _WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    # On a shared machine, threads that spin for long take the cores from those they wait for.
+    "GOMP_SPINCOUNT": "3000",
 }
 
 
