@@ -26,7 +26,11 @@ def add_counts(parts: Iterable[Mapping[str, Any]]) -> Counts:
 
 
 def counts_to_json(counts: Counts) -> dict[str, Any]:
-    return {name: value.tolist() for name, value in counts.items()}
+    """Whole numbers go as integers, which makes a sparse histogram much shorter."""
+    return {
+        name: (value.long() if torch.equal(value, value.long().double()) else value).tolist()
+        for name, value in counts.items()
+    }
 
 
 @torch.no_grad()

@@ -52,7 +52,7 @@ class Loop:
             self._progress.history.append(line)
             if plan.on_round:
                 self._commit()  # the callback may look at the folder, or end the process
-                if is_true(plan.on_round(line)) and self.state.round < plan.rounds:
+                if _is_true(plan.on_round(line)) and self.state.round < plan.rounds:
                     return False
         return True
 
@@ -210,6 +210,6 @@ class Loop:
         return replace(state, since_best=state.since_best + (state.best is not None))
 
 
-def is_true(value: object) -> bool:
+def _is_true(value: object) -> bool:
     """Loggers return all sorts of things, so only a boolean stops a run."""
     return value is True or ("bool" in str(getattr(value, "dtype", "")) and bool(value))

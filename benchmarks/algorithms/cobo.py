@@ -23,6 +23,7 @@ def read(name: str, header: int) -> torch.Tensor:
 def accuracy(run: Run) -> float:
     """The clients' mean on the whole test set: their own shares of it are only 50 images."""
     images, labels = read("images-idx3", 16).view(-1, 1, 28, 28) / 255, read("labels-idx1", 8)
+    images = (images - run.schema["mean"][0]) / run.schema["std"][0]
     models = list(run.models.values()) or [run.model] * len(SHIFTS)
     return statistics.mean(
         float((model(images).argmax(1) == (labels + shift) % 10).float().mean())
@@ -33,7 +34,7 @@ def accuracy(run: Run) -> float:
 def main() -> None:
     root = fashion_mnist_folder()
     parts = [
-        Data("FashionMNIST", root=root, normalize=False, relabel=shift).split(200)[index]
+        Data("FashionMNIST", root=root, relabel=shift).split(200)[index]
         for index, shift in enumerate(SHIFTS)
     ]
     algorithms = {

@@ -4,7 +4,17 @@ import os
 
 from benchmarks.speed.work import BATCH, LR, add_constant, chosen, report
 from orchestrator import Data, Federation, Site, Training
+from orchestrator.algorithms import FedAvg
 from orchestrator.schedules import Sync
+
+
+class Reporting(FedAvg):
+    """Tells the time without `on_round`, which would make each round wait for its checkpoint."""
+
+    def step(self, round, update):
+        report(round=round.number)
+        return super().step(round, update)
+
 
 work = chosen()
 source = Data("FashionMNIST", root=os.environ["FASHION_MNIST"]) if work.trains else Data("digits")
@@ -15,7 +25,7 @@ with Federation([Site("here", source.split(work.clients, work.split))]) as feder
         training=Training(lr=LR, batch_size=BATCH, loop=None if work.trains else add_constant),
         schedule=Sync(work.per_round / work.clients),
         evaluate_every=None,
-        on_round=lambda record: report(round=record["round"]),
+        algorithm=Reporting(),
     )
 assert all(record["clients"] == work.per_round for record in run.history)
 report(outcome=work.outcome(run.model))

@@ -71,9 +71,9 @@ class Work:
 
 
 WORKLOADS = {
-    "w1": Work("lenet", 10, 10, rounds=4),
-    "w2": Work("resnet18", 8, 8, rounds=5),
-    "w2-32": Work("resnet18", 32, 32, rounds=4),
+    "w1": Work("lenet", 10, 10, rounds=3),
+    "w2": Work("resnet18", 8, 8, rounds=4),
+    "w2-32": Work("resnet18", 32, 32, rounds=3),
     "w3": Work("mlp", 1000, 100, rounds=40),
     "w3-100k": Work("mlp", 100_000, 100, rounds=40, split="draw:60"),
 }
