@@ -51,7 +51,9 @@ def main() -> None:
                 run = federation.train(
                     "mlp",
                     rounds=60,
-                    training=Training(lr=0.05),
+                    training=Training(
+                        lr=0.03, batch_size=30
+                    ),  # no small last batch to jolt a model
                     algorithm=algorithm,
                     evaluate_every=None,
                     out=out,
