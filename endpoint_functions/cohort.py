@@ -28,18 +28,20 @@ FEWEST_CLIENTS = 4
 MOST_STEPS = 100
 """A cohort does not watch the clock, so it must be brief."""
 
+Cohort = list[tuple[Assignment, Resident]]
 
-def cohorts(worker: Worker, assignments: Sequence[Assignment]) -> list[list[Assignment]]:
+
+def cohorts(worker: Worker, assignments: Sequence[Assignment]) -> list[Cohort]:
     """Groups of clients that have equally many samples, in the same resident tensors."""
     room = _room(worker) if len(assignments) >= FEWEST_CLIENTS else 0
-    alike: dict[tuple[int, int], list[Assignment]] = {}
+    alike: dict[tuple[int, int], Cohort] = {}
     for each in assignments if room >= FEWEST_CLIENTS else ():
         try:
             samples = worker.samples(each.client)[0]
         except Exception:  # its own turn will report it
             continue
         if type(samples) is Resident and len(samples) and not each.groups:
-            alike.setdefault((id(samples.inputs), len(samples)), []).append(each)
+            alike.setdefault((id(samples.inputs), len(samples)), []).append((each, samples))
     training = worker.site.training
     return [
         clients[start::count]
@@ -95,15 +97,13 @@ class _Stacked(Objective, nn.Module):
         return losses.sum()
 
 
-def train_cohort(
-    worker: Worker, assignments: Sequence[Assignment]
-) -> tuple[Update, list[float], int] | None:
+def train_cohort(worker: Worker, cohort: Cohort) -> tuple[Update, list[float], int] | None:
     """The folded update, each client's loss, and the steps of one.
 
     None if the model cannot be mapped or a client went wrong: their own turns will say which.
     """
-    training, count = worker.site.training, len(assignments)
-    sources: list[Any] = [worker.samples(each.client)[0] for each in assignments]
+    training, count = worker.site.training, len(cohort)
+    assignments, sources = zip(*cohort, strict=True)
     size = len(sources[0])
     pooled = Resident(
         torch.cat([each.rows for each in sources]), sources[0].inputs, sources[0].targets

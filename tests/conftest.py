@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -19,6 +20,16 @@ def scratch_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def scratch_cwd(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def scratch_imports(tmp_path):
+    """Many tests write a `net.py` of their own, and none may find another's."""
+    yield
+    sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(tmp_path))]
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 # Tests run side by side, and their models are too small to gain from threads.

@@ -32,10 +32,12 @@ def main():
     parser.add_argument("--only", nargs="+")
     arguments = parser.parse_args()
     timings = {}
-    for _ in range(arguments.repeats):
+    compared = {key for _, ours, other, _ in TARGETS for key in ((ours, "fedspan"), other)}
+    for repeat in range(arguments.repeats):
         for workload in arguments.workloads:
             for framework in FRAMEWORKS[workload]:
-                if framework in (arguments.only or [framework]):
+                wanted = not repeat or (workload, framework) in compared  # the rest run once
+                if wanted and framework in (arguments.only or [framework]):
                     timing = measure(framework, workload)
                     timings.setdefault((workload, framework), []).append(vars(timing))
                     print(workload, framework, timing, flush=True)

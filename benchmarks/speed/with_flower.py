@@ -38,7 +38,7 @@ def serve(grid, context):
     result = strategy.start(
         grid,
         ArrayRecord(model.state_dict()),
-        num_rounds=work.rounds if work.clients < 100 else 6,
+        num_rounds=work.rounds if work.clients < 100 else 4,
         evaluate_fn=lambda round, _: report(round=round) if round else None,
     )
     model.load_state_dict(result.arrays.to_torch_state_dict())
