@@ -25,11 +25,15 @@ def scratch_cwd(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def scratch_imports(tmp_path):
     """Many tests write a `net.py` of their own, and none may find another's."""
+    before, folder = set(sys.modules), str(tmp_path)
     yield
-    sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(tmp_path))]
-    for name, module in list(sys.modules.items()):
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
+    added = {name: getattr(sys.modules[name], "__dict__", {}) for name in set(sys.modules) - before}
+    places = {
+        name: f"{each.get('__file__')} {each.get('__path__')}" for name, each in added.items()
+    }
+    for name in [name for name, place in places.items() if folder in place]:
+        del sys.modules[name]
+    sys.path[:] = [entry for entry in sys.path if not entry.startswith(folder)]
 
 
 # Tests run side by side, and their models are too small to gain from threads.

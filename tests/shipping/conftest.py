@@ -23,15 +23,7 @@ def project(tmp_path, monkeypatch):
         importlib.invalidate_caches()
         return folder
 
-    yield write
-    places = {
-        name: [vars(module).get("__file__"), *vars(module).get("__path__", [])]
-        for name, module in sys.modules.copy().items()
-        if type(module) is type(sys)
-    }
-    for name, found in places.items():
-        if any(str(place).startswith(str(tmp_path)) for place in found):
-            del sys.modules[name]
+    return write
 
 
 @pytest.fixture(params=["lazy", pytest.param("cuda", marks=pytest.mark.cuda)])
