@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
+from filelock import AcquireReturnProxy, FileLock
 
 from endpoint_functions.bootstrap import describe_error
 from endpoint_functions.errors import BadReplyError, FedspanError
@@ -40,8 +40,10 @@ class Workspace:
             raise FedspanError(f"{self.folder} was written by a newer fedspan: upgrade fedspan")
         return self
 
-    def lock(self, name: str, timeout: float) -> BaseFileLock:
-        return FileLock(self.tasks / f"{name}.lock", timeout=timeout, thread_local=False)
+    def lock(self, name: str, timeout: float) -> AcquireReturnProxy:
+        # Workers finish together, and the default poll of 50 ms can be most of a small round.
+        lock = FileLock(self.tasks / f"{name}.lock", thread_local=False)
+        return lock.acquire(timeout, poll_interval=0.002)
 
     def tensors(self, blob: str) -> TensorFile:
         return TensorFile(self.blobs / blob)
