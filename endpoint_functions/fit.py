@@ -40,7 +40,11 @@ def fit(
     pieces: int,
 ) -> Fit:
     """Train the replica in place. `correct` may change the gradients before each step."""
-    model = replica.compiled if training.compile else replica.model
+    model = replica.model
+    if training.compile:
+        model = replica.compiled
+    elif objective.name == "classification" and not training.loop:  # it only calls the model
+        model = replica.pooling_first
     model.train()
     optimizer = build_optimizer(replica, training, lr)
 

@@ -94,5 +94,22 @@ class Replica:
                 )
 
     @cached_property
+    def pooling_first(self) -> nn.Module:
+        """The same function, with each max-pool before its ReLU, which then has less to do."""
+        if type(self.model) is not nn.Sequential or _has_hooks(self.model):
+            return self.model
+        layers = list(self.model)
+        for i in range(1, len(layers) - 1):
+            relu, pool = layers[i : i + 2]
+            is_pair = type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d
+            if is_pair and not (pool.return_indices or _has_hooks(relu) or _has_hooks(pool)):
+                layers[i : i + 2] = pool, relu
+        return nn.Sequential(*layers)
+
+    @cached_property
     def compiled(self) -> nn.Module:
         return torch.compile(self.model)  # type: ignore[return-value]
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return any(hooks for name, hooks in vars(module).items() if name.endswith("_hooks"))

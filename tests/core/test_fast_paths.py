@@ -115,3 +115,15 @@ def test_a_grad_scaler_in_an_own_loop_does_not_drown_the_correction():
         return train([site("a", blobs(64))], small_net(), training=training, algorithm=FedProx(10))
 
     torch.testing.assert_close(*(run_with(each).model.state_dict() for each in (True, False)))
+
+
+def test_pooling_before_the_relu_changes_no_bit():
+    class Untouched(nn.Sequential):
+        pass
+
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(1, 4, 3), nn.ReLU(True), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 10)]
+    sites = [site("a", "digits")]
+    fast, plain = (train(sites, kind(*layers)).model for kind in (nn.Sequential, Untouched))
+    assert_same_bits(fast, plain)
+    assert list(map(type, fast)) == list(map(type, layers))
