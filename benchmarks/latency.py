@@ -3,6 +3,8 @@
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from uuid import uuid4
 
@@ -10,8 +12,8 @@ from benchmarks.common import print_table
 from orchestrator import Data, Federation, Site
 from tests.services import hosted_service, isolate, started_endpoints
 
-ROUNDS, REPEATS = 6, 3  # with the set-up, this stays within one window of the request rate
-RATE_WINDOW_SECONDS = 10
+ROUNDS, REPEATS = 5, 3  # five rounds of two sites fit the first burst of the request rate
+RATE_WINDOW_SECONDS = 11
 
 
 def nothing():
@@ -42,29 +44,35 @@ def main():
         sites = [
             Site(e.name, part, endpoint=e.id) for e, part in zip(endpoints, parts, strict=True)
         ]
-        rows = []
-        with Federation(sites) as federation:
+        bare, ours = [], []
 
-            def rounds(count):
-                out = Path(folder, uuid4().hex)
-                run = federation.train("logistic", rounds=count, evaluate_every=None, out=out)
-                return [record["seconds"] for record in run.history[1:]]
+        def after_round(record):
+            """Each group of rounds begins with the request rate's whole allowance."""
+            if record["round"] % ROUNDS != 1:
+                ours.append(record["seconds"])
+            elif len(bare) < REPEATS:
+                bare.append(apart.submit(bare_no_op, endpoints[0].id).result())
+                time.sleep(RATE_WINDOW_SECONDS)
 
-            rounds(1)
-            for _ in range(REPEATS):
-                time.sleep(RATE_WINDOW_SECONDS)
-                bare = bare_no_op(endpoints[0].id)
-                time.sleep(RATE_WINDOW_SECONDS)
-                ours = statistics.median(rounds(ROUNDS))
-                rows.append([bare, ours, ours / bare])
-            paced = statistics.mean(rounds(25)[10:])
-        refused = service.traffic()
+        # The SDK's result thread outlives its Executor, so it gets a process of its own.
+        with Federation(sites) as federation, ProcessPoolExecutor(1, get_context("spawn")) as apart:
+            federation.train(
+                "logistic",
+                rounds=REPEATS * ROUNDS + 20,
+                evaluate_every=None,
+                out=Path(folder, "run"),
+                on_round=after_round,
+            )
+    group = ROUNDS - 1
+    rounds = [statistics.median(ours[i * group :][:group]) for i in range(REPEATS)]
+    rows = [[each, round, round / each] for each, round in zip(bare, rounds, strict=True)]
+    paced = statistics.mean(ours[-8:])
     medians = [f"{statistics.median(column):.3f}" for column in zip(*rows, strict=True)]
     print_table(
         ["Bare no-op, s", "Round, s", "Ratio", "Round at the request rate, s"],
         [[*medians, f"{paced:.2f}"]],
     )
-    print(refused)
 
 
-main()
+if __name__ == "__main__":
+    main()
