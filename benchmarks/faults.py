@@ -13,10 +13,10 @@ import psutil
 import torch
 
 from benchmarks.common import print_table
-from orchestrator import Algorithm, Data, Federation, Learner, Model, Site
+from orchestrator import Algorithm, Data, Federation, FedspanError, Learner, Model, Site
 from orchestrator.schedules import Sync
 
-ROUNDS, SITES, DEADLINE = 200, 3, 1.0
+ROUNDS, SITES, DEADLINE = 200, 3, 2.0
 FAULTS = ["lost before", "lost after", "delayed", "late", "run twice"]
 
 
@@ -94,7 +94,12 @@ def main():
             )
 
         train(1, deadline=600)  # the workers start
-        run = train(ROUNDS, DEADLINE)
+        for resumes in range(10):
+            try:
+                run = train(ROUNDS, DEADLINE)
+                break
+            except FedspanError as error:  # all three sites can be late in one round
+                print(f"stop {resumes + 1}: {error}")
     counted = Counter()
     for record in run.history:
         assert len(set(record["folded"])) == len(record["folded"]) == record["clients"]

@@ -16,19 +16,16 @@ ROUNDS, REPEATS = 5, 3  # five rounds of two sites fit the first burst of the re
 RATE_WINDOW_SECONDS = 11
 
 
-def nothing():
-    return None
-
-
 def bare_no_op(endpoint):
     from globus_compute_sdk import Executor
 
     seconds = []
     # A burst limit of 1 turns off the SDK's own throttle, which would flatter fedspan.
     with Executor(endpoint, task_group_id=uuid4(), api_burst_limit=1) as executor:
+        function = executor.register_source_code("def nothing(): pass", "nothing")
         for _ in range(ROUNDS):
             started = time.perf_counter()
-            executor.submit(nothing).result(timeout=120)
+            executor.submit_to_registered_function(function).result(timeout=120)
             seconds.append(time.perf_counter() - started)
     return statistics.median(seconds[1:])
 

@@ -4,9 +4,10 @@ import json
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, FileLock
+from filelock import FileLock
 
 from endpoint_functions.bootstrap import describe_error
 from endpoint_functions.errors import BadReplyError, FedspanError
@@ -40,7 +41,7 @@ class Workspace:
             raise FedspanError(f"{self.folder} was written by a newer fedspan: upgrade fedspan")
         return self
 
-    def lock(self, name: str, timeout: float) -> AcquireReturnProxy:
+    def lock(self, name: str, timeout: float) -> AbstractContextManager[object]:
         # Workers finish together, and the default poll of 50 ms can be most of a small round.
         lock = FileLock(self.tasks / f"{name}.lock", thread_local=False)
         return lock.acquire(timeout, poll_interval=0.002)
