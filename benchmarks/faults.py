@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import random
 import tempfile
 import time
@@ -65,6 +66,7 @@ class Unreliable(Executor):
 
 
 def main():
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the workers, which are more than the cores
     logging.getLogger("fedspan").setLevel(logging.ERROR)
     struck, memory = Counter(), {}
     executors = [Unreliable(seed, struck) for seed in range(SITES)]
