@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -75,17 +75,22 @@ class Client:
         walltime = walltime_limit()
         plan = self._plan(min(self._stop_at, walltime))
         memory = dict(self.state.get(MEMORY, {}))
-        shared = count_processes(self.training, self.device) > 1
-        result = (partial(fit_together, self._worker, self.index, plan) if shared else fit)(
-            self._replica,
-            self._worker.objective,
-            self._batches(plan),
-            self.training,
-            lr=self.lr,
-            correct=correct,
-            memory=memory,
-            pieces=self._pieces,
-        )
+        worker, training, lr, pieces = self._worker, self.training, self.lr, self._pieces
+        if count_processes(training, self.device) > 1:
+            result = fit_together(
+                worker, self.index, plan, training, lr=lr, correct=correct, pieces=pieces
+            )
+        else:
+            result = fit(
+                self._replica,
+                worker.objective,
+                self._batches(plan),
+                training,
+                lr=lr,
+                correct=correct,
+                memory=memory,
+                pieces=pieces,
+            )
         if correct and self.training.loop and self.samples and not result.steps:
             raise FedspanError(
                 "your loop never called step() on the optimizer that it was given, and the "

@@ -16,7 +16,7 @@ from endpoint_functions.client import client_seed
 from endpoint_functions.data.samples import Resident
 from endpoint_functions.fit import Step
 from endpoint_functions.learners import Learner
-from endpoint_functions.objectives import Objective
+from endpoint_functions.objectives.base import Objective, is_pure
 from endpoint_functions.optimizers import PlainSGD, is_plain_sgd
 from endpoint_functions.wire.mean import Update, is_finite
 from endpoint_functions.wire.messages import Assignment
@@ -59,7 +59,7 @@ def _room(worker: Worker) -> int:
     weighted = [m for m in replica.model.modules() if m._parameters or m._buffers]
     ordinary = (
         type(worker.job.learner) is Learner
-        and worker.objective.name in ("classification", "regression", "multilabel")
+        and is_pure(worker.objective)
         and (task.kind, task.single) == ("train", False)
         and is_plain_sgd(training)
         and (training.precision, training.processes) == ("fp32", 1)

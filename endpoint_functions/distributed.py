@@ -5,6 +5,7 @@ ordinary `fit` on its part of each batch, so the steps are those of a single pro
 """
 
 import contextlib
+import itertools
 import math
 import os
 import random
@@ -15,7 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -28,7 +29,6 @@ from endpoint_functions.batches import Batches, Plan
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.fit import Fit, fit
 from endpoint_functions.objectives import Objective
-from endpoint_functions.replica import Replica
 from endpoint_functions.training import Training
 from endpoint_functions.worker import Worker
 
@@ -73,18 +73,14 @@ def fit_together(
     worker: Worker,
     client: int,
     plan: Plan,
-    replica: Replica,
-    objective: Objective,
-    batches: Batches,
     training: Training,
     *,
     lr: float,
     correct: Callable[[], None] | None,
-    memory: dict[str, Tensor],
     pieces: int,
 ) -> Fit:
     """`fit`, with the help of the worker's team. Each rank reads its own part of `plan`."""
-    threads = torch.get_num_threads()
+    replica, threads = worker.replica, torch.get_num_threads()
     if replica.has_sparse_gradients:
         raise FedspanError(
             "sparse gradients need processes=1. Or build the layer with sparse=False"
@@ -172,8 +168,8 @@ def _fit(
         try:
             return fit(
                 worker.replica,
-                cast(Objective, objective),
-                cast(Batches, _OwnParts(worker, order, rank, agree)),
+                objective,
+                _OwnParts(worker, order, rank, agree),
                 order.training,
                 lr=order.lr,
                 correct=correct if order.corrected else None,
@@ -220,10 +216,8 @@ class _Holder(nn.Module):
         return loss()
 
 
-class _Averaged:
+class _Averaged(Objective):
     """An objective whose gradients are averaged over the ranks. It still sees the plain model."""
-
-    feed = Objective.feed
 
     def __init__(self, objective: Objective, model: nn.Module) -> None:
         self._objective = objective
@@ -236,23 +230,24 @@ class _Averaged:
         return loss
 
 
-class _OwnParts:
+class _OwnParts(Batches):
     """One rank's parts of each step, with shares that undo the averaging over ranks."""
 
     def __init__(
         self, worker: Worker, order: _Order, rank: int, agree: Callable[[bool], bool]
     ) -> None:
-        self._worker, self._order, self._rank, self._agree = worker, order, rank, agree
-        self.last_size = 0
+        samples, _ = worker.samples(order.client)
+        super().__init__(samples, order.plan, worker.device, order.training, worker.notice)
+        self._order, self._rank, self._agree = order, rank, agree
+        self._fewest = 2 if worker.replica.has_batch_norm else 1
 
     def in_pieces(self, pieces: int) -> Iterator[list[tuple[Any, float]]]:
-        worker, order = self._worker, self._order
-        fewest = 2 if worker.replica.has_batch_norm else 1
+        order = self._order
         steps: deque[tuple[int, list[float]]] = deque()  # a loader draws ahead of us
 
         def cut() -> Iterator[Tensor]:
             for indices in order.plan:
-                count = max(1, min(order.size * pieces, len(indices) // fewest))
+                count = max(1, min(order.size * pieces, len(indices) // self._fewest))
                 parts = indices.tensor_split(count)
                 places = range(self._rank, order.size * pieces, order.size)
                 # A rank that a short batch leaves idle must still join in, with no weight.
@@ -260,9 +255,7 @@ class _OwnParts:
                 steps.append((len(indices), [order.size * n / len(indices) for n in sizes]))
                 yield from (parts[place % count] for place in places)
 
-        samples, _ = worker.samples(order.client)
-        plan = cast(Plan, cut())
-        batches = iter(Batches(samples, plan, worker.device, order.training, worker.notice))
-        while self._agree(bool(step := [b for _, b in zip(range(pieces), batches, strict=False)])):
+        batches = iter(self._read(cut()))
+        while self._agree(bool(step := list(itertools.islice(batches, pieces)))):
             self.last_size, shares = steps.popleft()
             yield list(zip(step, shares, strict=True))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from endpoint_functions.batches import Batches
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.objectives.base import Objective, feeds_itself
+from endpoint_functions.objectives.base import Objective, feeds_itself, is_pure
 from endpoint_functions.optimizers import build_optimizer
 from endpoint_functions.replica import Replica
 from endpoint_functions.training import PRECISIONS, Training
@@ -43,7 +43,7 @@ def fit(
     model = replica.model
     if training.compile:
         model = replica.compiled
-    elif objective.name == "classification" and not training.loop:  # it only calls the model
+    elif is_pure(objective) and not training.loop:
         model = replica.pooling_first
     model.train()
     optimizer = build_optimizer(replica, training, lr)

@@ -10,6 +10,7 @@ from pathlib import Path
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.job import Job, digest
 from endpoint_functions.models import Model
+from endpoint_functions.objectives import name_of
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.partition import Partition
 from orchestrator.building import build
@@ -103,7 +104,7 @@ def prepare(plan: Plan, connection: Connection, folder: RunFolder) -> Job:
         settings=plan.settings,
         facts=facts,
         model=plan.model.to_json() if isinstance(plan.model, Model) else None,
-        objective=plan.objective.name,
+        objective=name_of(plan.objective),
         schema=schema,
         aliases=partition.aliases,
         sites=[site_facts(member) for member in members],

@@ -12,7 +12,7 @@ from endpoint_functions.names import entry, letters
 from endpoint_functions.objectives.base import Objective
 from endpoint_functions.objectives.custom import CustomLoss
 
-__all__ = ["OBJECTIVES", "Objective", "as_objective"]
+__all__ = ["OBJECTIVES", "Objective", "as_objective", "name_of"]
 
 OBJECTIVES = {
     "classification": "classification:Classification",
@@ -34,7 +34,6 @@ def as_objective(value: object) -> Objective:
         for name, reference in OBJECTIVES.items():
             if letters(name) == letters(value):
                 objective: Objective = entry(__name__, reference)()
-                objective.name = name
                 return objective
         raise FedspanError(
             f"there is no objective named {value!r}.{did_you_mean(value, OBJECTIVES)} "
@@ -48,3 +47,9 @@ def as_objective(value: object) -> Objective:
         "objective must be a name, a function (output, target) -> mean loss, or an Objective, "
         f"not this {type(value).__name__}."
     )
+
+
+def name_of(objective: Objective) -> str | None:
+    """The name that builds it, if it is a built-in one."""
+    place = f"{type(objective).__module__}:{type(objective).__name__}"
+    return next((name for name, each in OBJECTIVES.items() if place == f"{__name__}.{each}"), None)

@@ -21,7 +21,6 @@ class Objective:
     Tensors and modules among its attributes are moved to the site's device.
     """
 
-    name: str | None = None  # set when it was built from its name
     # What to read from a site's files: "classes", "values", "tags"... None goes by the labels.
     target: str | None = None
     schema: Mapping[str, Any] = MappingProxyType({})  # what the sites agreed, once prepared
@@ -64,7 +63,7 @@ class Objective:
         settings = [
             f"{name}={stable_repr(value)}"
             for name, value in vars(self).items()
-            if name not in ("name", "schema") and not name.startswith("_")
+            if name != "schema" and not name.startswith("_")
         ]
         return f"{type(self).__name__}({', '.join(settings)})"
 
@@ -72,6 +71,14 @@ class Objective:
 def feeds_itself(objective: Objective) -> bool:
     """Whether it makes its own training batches, as from a replay buffer."""
     return type(objective).feed is not Objective.feed
+
+
+def is_pure(objective: Objective) -> bool:
+    """Whether its loss only calls the model, so that a faster equal may stand in for that.
+
+    A class says so with `_pure = True`. Its subclasses may do anything, and do not inherit it.
+    """
+    return bool(vars(type(objective)).get("_pure"))
 
 
 def totals(loss: Tensor, count: int) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ class Classification(Objective):
     """Cross-entropy, or the hinge loss for the model `svm`."""
 
     target = "classes"
+    _pure = True
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self._loss(*self._scores(model, batch))

@@ -18,6 +18,7 @@ class MultiLabel(Objective):
     """Binary cross-entropy for each tag. Precision, recall and F1 pool all tags' decisions."""
 
     target = "tags"
+    _pure = True
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self._loss(*matched(*scores(model, batch)))

@@ -20,6 +20,7 @@ class Regression(Objective):
     """Mean squared error on the scaled targets. MAE and RMSE are in the targets' own units."""
 
     target = "values"
+    _pure = True
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self._loss(*matched(*scores(model, batch)))

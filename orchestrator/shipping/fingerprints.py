@@ -110,7 +110,8 @@ def _settings_of(value: Any) -> dict[str, object]:
         for name, item in {**settings, **value._parameters, **value._buffers}.items():
             settings[name] = _outline(item) if isinstance(item, Tensor) and not is_loss else item
         return {**settings, **value._modules}
-    if not settings and (text := repr(value)) != object.__repr__(value):
+    empty = object.__repr__(value), f"{type(value).__name__}()"
+    if not settings and (text := repr(value)) not in empty:
         return {"repr": re.sub(r"0x[0-9a-fA-F]+", "", text)}
     return settings
 

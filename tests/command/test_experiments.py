@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from endpoint_functions.objectives import name_of
 from orchestrator import Data, Federation, FedspanError, Model, Run, Site, Training
 from orchestrator.algorithms import ALGORITHMS, FedAdam, FedProx
 from orchestrator.cli.session import Session
@@ -60,7 +61,7 @@ def test_every_argument_of_train_has_a_key():
         device = "cpu"
     """)
     assert (built.rounds, built.seed, built.patience, built.evaluate_every) == (7, 3, 2, 5)
-    assert (built.compression, built.objective.name) == ("int8", "regression")
+    assert (built.compression, name_of(built.objective)) == ("int8", "regression")
     assert built.test == Data("held.csv", label="y")
     assert built.model == Model("resnet18", True, zero_init_residual=True)
     assert type(built.algorithm) is FedProx and built.algorithm.mu == 0.5

@@ -1,11 +1,14 @@
 """Each faster way to run a step gives what the ordinary one gives."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from endpoint_functions import cohort
+from endpoint_functions.objectives.classification import Classification
 from endpoint_functions.tasks import train as training_task
 from orchestrator import Data, Training
 from orchestrator.algorithms import FedProx
@@ -127,3 +130,13 @@ def test_pooling_before_the_relu_changes_no_bit():
     fast, plain = (train(sites, kind(*layers)).model for kind in (nn.Sequential, Untouched))
     assert_same_bits(fast, plain)
     assert list(map(type, fast)) == list(map(type, layers))
+
+
+def test_a_subclass_of_a_built_in_objective_gets_the_model_itself(cohort_sizes):
+    class Inspecting(Classification):
+        def loss(self, model, batch):
+            return super().loss(model, batch) + 0 * model.head.weight.sum()
+
+    model = nn.Sequential(OrderedDict(head=nn.Linear(4, 3)))
+    run = train([site("a", Data(blobs(180)).split(9))], model, objective=Inspecting())
+    assert (cohort_sizes, run.history[0]["clients"]) == ([], 9)

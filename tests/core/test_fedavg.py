@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from orchestrator import Federation, FedspanError, Run, Site, Training
+from orchestrator import Federation, FedspanError, Objective, Run, Site, Training
 from tests.core.toys import Scalar, constant, half_square
 from tests.helpers import assert_same_bits, blobs, site, small_net, train
 
@@ -338,3 +338,15 @@ def test_an_infinite_buffer_may_be_a_mask_but_not_a_statistic():
 def test_an_error_in_on_round_is_the_users_own():
     with pytest.raises(FileNotFoundError):
         train([site("a", blobs(4))], small_net(), on_round=lambda _: Path("no/such").read_text())
+
+
+def test_an_objective_may_have_a_name_of_its_own():
+    class Named(Objective):
+        name = "focal"
+
+        def loss(self, model, batch):
+            return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    sites = [site("a", blobs(40))]
+    own = train(sites, small_net(), objective=Named())
+    assert_same_bits(Run.load(own.folder, small_net()).model, train(sites, small_net()).model)
