@@ -10,7 +10,7 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-from endpoint_functions.wire.tensors import replacing
+from endpoint_functions.atomic import replacing
 
 
 class Source(NamedTuple):

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from endpoint_functions.atomic import write_json
 from endpoint_functions.bootstrap import describe_error
 from endpoint_functions.errors import BadReplyError, FedspanError
 from endpoint_functions.wire.messages import Assignment, Json, Task, is_older
-from endpoint_functions.wire.tensors import TensorFile, Tensors, replacing, write_tensors
+from endpoint_functions.wire.tensors import TensorFile, Tensors, write_tensors
 
 FORMAT = 1
 
@@ -90,11 +91,6 @@ class Workspace:
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
         return freed
-
-
-def write_json(path: Path, value: Json) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(value).encode())
 
 
 def _remove_older(folder: Path, floor: int, keep: set[str | None]) -> None:

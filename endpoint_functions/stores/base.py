@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
+from endpoint_functions.atomic import replacing
 from endpoint_functions.errors import BadReplyError, FedspanError
-from endpoint_functions.wire.tensors import replacing
 
 PIECE_BYTES = 64 << 20
 

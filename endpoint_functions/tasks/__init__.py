@@ -10,11 +10,12 @@ from pathlib import Path
 
 import torch
 
+from endpoint_functions.atomic import write_json
 from endpoint_functions.tasks import evaluate, preflight, sending, train
 from endpoint_functions.tasks.report import Report
 from endpoint_functions.wire.messages import Json, Task
 from endpoint_functions.worker import Worker
-from endpoint_functions.workspace import Workspace, write_json
+from endpoint_functions.workspace import Workspace
 
 _KINDS: dict[str, Callable[[Worker, int, Report], None]] = {
     "survey": preflight.survey,

@@ -19,11 +19,12 @@ import zstandard
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from endpoint_functions.atomic import replacing
 from endpoint_functions.errors import BadReplyError
 from endpoint_functions.wire.codecs import DECODERS, Codec
 from endpoint_functions.wire.codecs.base import Array
 from endpoint_functions.wire.codecs.xor import Xor
-from endpoint_functions.wire.tensors import Layout, Spec, Tensors, layout_of, replacing
+from endpoint_functions.wire.tensors import Layout, Spec, Tensors, layout_of
 
 _VERSION = "1"
 _HEADER_BYTES = 176  # room for any length, which is known only at the end

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
 
-from endpoint_functions.wire.tensors import replacing
+from endpoint_functions.atomic import replacing
 
 PIECE_BYTES = 1_000_000
 REQUEST_BYTES = 7_000_000  # in base64 this stays under the service's 10 MB

@@ -7,18 +7,16 @@ in memory once more on each side. It still checks every file that is opened.
 import json
 import math
 import os
-import shutil
 import struct
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import safetensors
 import torch
 from torch import Tensor
 
+from endpoint_functions.atomic import replacing
 from endpoint_functions.errors import BadReplyError
 
 Tensors = Mapping[str, Tensor]
@@ -58,29 +56,6 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     if flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
     return flat.view(torch.uint8)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.draft")
-    try:
-        with draft.open("wb") as file:
-            yield file
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def link(source: Path, target: Path) -> None:
-    """Give an immutable file a second name, copying it only across file systems."""
-    try:
-        os.link(source, target)
-    except FileExistsError:
-        return
-    except OSError:
-        with source.open("rb") as original, replacing(target) as copy:
-            shutil.copyfileobj(original, copy, 1 << 22)
 
 
 def write_stream(path: Path, layout: Layout, tensors: Iterable[Tensor]) -> "TensorFile":

@@ -3,13 +3,13 @@
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
+from endpoint_functions.atomic import replacing
 from endpoint_functions.errors import FedspanError, did_you_mean
 
 FORMAT = 1
@@ -71,10 +71,8 @@ class NamedFiles(Generic[T]):
         path = self.path(name)
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # A temporary file has mode 0600 from its first byte.
-            with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-                json.dump({"format": FORMAT, **fields}, file, indent=2)
-            Path(file.name).replace(path)
+            with replacing(path, 0o600) as file:
+                file.write(json.dumps({"format": FORMAT, **fields}, indent=2).encode())
         except OSError as error:
             raise FedspanError(
                 f"cannot write {path}: {error.strerror}. Set FEDSPAN_HOME to a writable folder"

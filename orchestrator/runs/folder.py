@@ -11,9 +11,10 @@ from typing import Any
 
 import filelock
 
+from endpoint_functions.atomic import replacing
 from endpoint_functions.errors import BadReplyError, FedspanError
 from endpoint_functions.wire.messages import Json
-from endpoint_functions.wire.tensors import Tensors, replacing, write_stream
+from endpoint_functions.wire.tensors import Tensors, write_stream
 from orchestrator.runs.files import (
     CHECKPOINT,
     FORMAT,

@@ -7,15 +7,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from endpoint_functions.wire.tensors import (
-    Layout,
-    TensorFile,
-    Tensors,
-    layout_of,
-    link,
-    replacing,
-    write_stream,
-)
+from endpoint_functions.atomic import link, replacing
+from endpoint_functions.wire.tensors import Layout, TensorFile, Tensors, layout_of, write_stream
 
 
 @dataclass(eq=False)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from endpoint_functions.atomic import link
 from endpoint_functions.wire.messages import Json
-from endpoint_functions.wire.tensors import link
 from endpoint_functions.workspace import Workspace
 from orchestrator.transport.line import Trip
 
