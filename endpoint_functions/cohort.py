@@ -116,7 +116,7 @@ def train_cohort(worker: Worker, cohort: Cohort) -> tuple[Update, list[float], i
     sizes = []
     try:
         stacked = _Stacked(worker, count).train()
-        arguments = training.optimizer_arguments(training.rate(worker.task.round))
+        arguments = training._optimizer_arguments(training.rate(worker.task.round))
         optimizer = PlainSGD(list(stacked.weights.values()), **arguments)
         step = Step(stacked, stacked, optimizer, lambda: None, training, worker.device)
         for indices in map(torch.stack, zip(*plans, strict=True)):

@@ -57,7 +57,7 @@ def is_plain_sgd(training: Training) -> bool:
 
 
 def build_optimizer(replica: Replica, training: Training, lr: float) -> Any:
-    arguments = training.optimizer_arguments(lr)
+    arguments = training._optimizer_arguments(lr)
     ordinary = replica.device.type in ("cpu", "cuda") and not replica.has_sparse_gradients
     if ordinary and is_plain_sgd(training):
         return PlainSGD(replica.trainable, **arguments)

@@ -105,7 +105,7 @@ class Training:
         factory = optimizer_class(self.optimizer)
         if isinstance(self.optimizer, str):
             known = factory.__init__.__code__.co_varnames
-            for option in self.optimizer_arguments(lr=1.0):
+            for option in self._optimizer_arguments(lr=1.0):
                 if option not in known:
                     raise FedspanError(f"the optimizer {self.optimizer} takes no {option}")
 
@@ -114,12 +114,12 @@ class Training:
         check_number(f"the learning rate of round {round}", rate)
         return rate * self.lr_decay ** (round - 1)
 
-    def optimizer_arguments(self, lr: float) -> dict[str, Any]:
+    def _optimizer_arguments(self, lr: float) -> dict[str, Any]:
         """Zero momentum and weight decay are left out, so the optimizer's own defaults hold."""
         common = {"momentum": self.momentum, "weight_decay": self.weight_decay}
         return {"lr": lr, **{k: v for k, v in common.items() if v}, **self.optimizer_options}
 
-    def overridden(self, changes: "Mapping[str, Any] | Training | None") -> "Training":
+    def _overridden(self, changes: "Mapping[str, Any] | Training | None") -> "Training":
         if isinstance(changes, Training):
             return changes
         known = [each.name for each in fields(self)]

@@ -90,7 +90,7 @@ class Worker:
 
     @cached_property
     def objective(self) -> Objective:
-        return self.site.objective.prepared(self.job.schema, self.device)
+        return self.site.objective._prepared(self.job.schema, self.device)
 
     def samples(self, client: int) -> tuple[data.Samples, data.Samples]:
         source = self.site.clients[client - self.site.first_client]

@@ -101,7 +101,9 @@ def rebuild(model: Any, info: Json) -> nn.Module:
             "this run trained a model of your own, and a run folder holds no code. "
             "Pass it in: Run.load(folder, model=Net)"
         )
-    model = as_model(Model.from_json(info["model"]) if model is None else model)
+    if model is None:
+        model = Model(info["model"]["name"], **info["model"]["options"])
+    model = as_model(model)
     if isinstance(model, nn.Module):
         model = own_copy(model)
     if isinstance(model, Model):  # the weights are all in the run, so none are downloaded

@@ -61,7 +61,7 @@ class Connection:
             name = f"{run}-{index}"
             transport = open_transport(site, sites, channel, self._engine, name, self._inbox)
             clients = range(first, first := first + len(site._clients))
-            own = training.overridden(site.training)
+            own = training._overridden(site.training)
             members.append(Member(site, index, clients, own, transport))
         self.roster = Roster(members)
         self.dispatcher = Dispatcher(self.roster, tick)

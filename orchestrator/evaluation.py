@@ -144,7 +144,7 @@ def evaluate_once(connection: Connection, model: Any) -> Json:
     connection.install(job, frozen, source=model)
     order = Order(kind="evaluate", groups={"model": weights.blob})
     deadlines = dict.fromkeys(members, TWELVE_HOURS)
-    evaluation = at_sites(connection, deadlines, order, connection.objective.prepared(schema, CPU))
+    evaluation = at_sites(connection, deadlines, order, connection.objective._prepared(schema, CPU))
     if failures := evaluation.failures:
         raise failure_of("the evaluation failed", failures)
     sites = [{"site": member.name, **metrics} for member, metrics in evaluation.by_site.items()]
@@ -157,7 +157,7 @@ class CentralTest:
     def __init__(
         self, test: data.Data, job: Job, frozen: Tensors, objective: Objective, training: Training
     ) -> None:
-        self._objective, self._training = objective.prepared(job.schema, CPU), training
+        self._objective, self._training = objective._prepared(job.schema, CPU), training
         try:
             data.forget()  # its files may have changed since the last run
             self._samples = data.load_test(test, job.schema, objective, CPU)

@@ -29,7 +29,7 @@ class Loop:
         self._connection, self._progress = connection, progress
         self._roster, self._dispatcher = connection.roster, connection.dispatcher
         self._buffers = job.partition.buffers
-        self._objective = plan.objective.prepared(job.schema, CPU)
+        self._objective = plan.objective._prepared(job.schema, CPU)
         self._warned: set[str] = set()
         self.state: State = folder.state
         self.server = Server(plan, job.partition, connection, self.state)

@@ -81,7 +81,7 @@ class Plan:
                 f"{name} has no one model to try on test=. Leave it out, and each client is "
                 "evaluated on its own held-out data"
             )
-        trainings = [self.training.overridden(site.training) for site in self.sites]
+        trainings = [self.training._overridden(site.training) for site in self.sites]
         if feeds_itself(self.objective) and any(t.loop or t.processes != 1 for t in trainings):
             raise FedspanError(
                 f"{type(self.objective).__name__} makes its own batches, which neither a loop of "
@@ -122,7 +122,7 @@ class Plan:
         }
         for site in self.sites:
             settings[f"site {site.name}: data"] = _describe(site._clients)
-            own = vars(self.training.overridden(site.training))
+            own = vars(self.training._overridden(site.training))
             for key, each in own.items():
                 if (described := fingerprint(each)) != settings[f"training.{key}"]:
                     settings[f"site {site.name}: training.{key}"] = described
@@ -132,7 +132,7 @@ class Plan:
 
 
 def _describe(clients: Sequence[Data]) -> str:
-    sources = {id(each._recipe): each._recipe.source for each in clients if not each.holds_samples}
+    sources = {id(each._recipe): each._recipe.source for each in clients if not each._holds_samples}
     code = [fingerprint(source) for source in sources.values() if callable(source)]
     more = f" and {len(clients) - 1} more" * (len(clients) > 1)
     return f"{clients[0]!r}{more} #{digest(clients, code)[:8]}"

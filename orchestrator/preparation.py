@@ -4,6 +4,7 @@ import platform
 import shutil
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
@@ -103,7 +104,7 @@ def prepare(plan: Plan, connection: Connection, folder: RunFolder) -> Job:
         error=None,
         settings=plan.settings,
         facts=facts,
-        model=plan.model.to_json() if isinstance(plan.model, Model) else None,
+        model=asdict(plan.model) if isinstance(plan.model, Model) else None,
         objective=name_of(plan.objective),
         schema=schema,
         aliases=partition.aliases,

@@ -62,14 +62,14 @@ class Site:
             raise FedspanError("executor must be a concurrent.futures.Executor")
         if not self.endpoint and (self.identity or self.endpoint_config):
             raise FedspanError("identity and endpoint_config need an endpoint. Add endpoint=...")
-        if self.endpoint and any(each.holds_samples for each in self._clients):
+        if self.endpoint and any(each._holds_samples for each in self._clients):
             raise FedspanError(
                 "a Dataset object would carry its samples to the endpoint, and data never travels. "
                 "Give a path on the site, or a function that loads the data there"
             )
         if self.workers is not None:
             check_count("workers", self.workers)
-        Training().overridden(self.training)
+        Training()._overridden(self.training)
 
     @property
     def _is_local(self) -> bool:

@@ -112,7 +112,7 @@ class Data:
         ]
 
     @property
-    def holds_samples(self) -> bool:
+    def _holds_samples(self) -> bool:
         """Whether samples are inside this object, so that sending it would send them."""
         return _in_memory(self._recipe.source) or _in_memory(self._recipe.test)
 

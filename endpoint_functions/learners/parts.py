@@ -56,7 +56,7 @@ def pull(client: "Client", anchor: Tensors, strength: float) -> Callable[[], Non
 def reach(client: "Client", steps: int) -> float:
     """How far these steps of SGD move under a constant gradient of 1: steps * lr, or with
     momentum more. It is lr * |a|_1 in the FedNova paper."""
-    options = client.training.optimizer_arguments(client.lr)
+    options = client.training._optimizer_arguments(client.lr)
     momentum, dampening = options.get("momentum", 0), options.get("dampening", 0)
     total = velocity = 0.0
     for step in range(steps):

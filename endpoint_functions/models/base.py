@@ -36,13 +36,6 @@ class Model:
             ) from error
         vars(self).update(name=name, pretrained=pretrained, options=options)
 
-    def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "pretrained": self.pretrained, "options": dict(self.options)}
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Model":
-        return cls(value["name"], value.get("pretrained", False), **value.get("options", {}))
-
     def __hash__(self) -> int:
         return hash(repr(self))
 

@@ -48,7 +48,7 @@ class Objective:
         """The batches to train on. `memory` is kept for the client from round to round."""
         return batches
 
-    def prepared(self, schema: Mapping[str, Any], device: torch.device) -> Self:
+    def _prepared(self, schema: Mapping[str, Any], device: torch.device) -> Self:
         """A copy that knows the schema, with its tensors on `device`."""
         ready = copy.copy(self)
         moved = {

@@ -30,7 +30,7 @@ class FedSGD(Algorithm):
                     "FedSGD's clients take no steps, so your own loop would never run. "
                     "Give your loss as objective=, or use FedAvg"
                 )
-            check_server_optimizer(training.optimizer, training.optimizer_arguments(lr=1.0))
+            check_server_optimizer(training.optimizer, training._optimizer_arguments(lr=1.0))
         if any(each.epochs > 1 or each.seconds for each in setup.trainings):
             log.warning("FedSGD takes one gradient a round, so epochs and seconds have no effect")
 
@@ -42,5 +42,5 @@ class FedSGD(Algorithm):
             for each in gradient.values():
                 each *= (training.max_grad_norm / (norm + 1e-6)).clamp(max=1)
         rate = rate_at(self.server_lr or training.rate, round.number)
-        arguments = training.optimizer_arguments(rate)
+        arguments = training._optimizer_arguments(rate)
         return optimize(round, mean, gradient.items(), training.optimizer, arguments)

@@ -139,7 +139,7 @@ def _training(
         raise FedspanError(f"{key}.optimizer_options must be a table")
     with _under(key):
         changes = {name: resolved(value) for name, value in table.items()}
-        return base.overridden(changes), changes
+        return base._overridden(changes), changes
 
 
 def model_of(table: Named) -> Any:

@@ -133,7 +133,7 @@ def test_fednova_measures_any_sgds_work(options):
     reached = []
     for steps in (2, 7):
         w = torch.zeros((), requires_grad=True)
-        optimizer = torch.optim.SGD([w], **training.optimizer_arguments(0.1))
+        optimizer = torch.optim.SGD([w], **training._optimizer_arguments(0.1))
         for _ in range(steps):
             w.grad = torch.ones(())
             optimizer.step()

@@ -49,9 +49,9 @@ def test_a_pair_and_whether_samples_would_travel():
     pair = TensorDataset(X, Y), TensorDataset(X[:3], Y[:3])
     for source in (pair, lambda: pair, lambda: list(pair), Data(lambda: pair[0], test=pair[1])):
         assert len(read(source).test[0]) == 3
-    held = [as_data(each).holds_samples for each in (pair, pair[0], lambda: pair, "digits")]
+    held = [as_data(each)._holds_samples for each in (pair, pair[0], lambda: pair, "digits")]
     assert held == [True, True, False, False]
-    assert Data("digits", test=pair[1]).split(2)[0].holds_samples
+    assert Data("digits", test=pair[1]).split(2)[0]._holds_samples
 
 
 def test_alike_functions_are_not_confused():

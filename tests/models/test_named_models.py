@@ -125,7 +125,7 @@ def test_timm_models(tmp_path):
 
 def test_a_model_is_a_value():
     model = Model("mlp", hidden=(8, 4))
-    assert Model.from_json(crossed(model.to_json())) == model
+    assert Model(model.name, model.pretrained, **crossed(model.options)) == model
     assert repr(model) == "Model('mlp', hidden=[8, 4])"
 
 

@@ -131,7 +131,7 @@ def test_a_bad_row_is_named(row, message):
 
 
 def test_error_rates_pool_the_edits_of_greedy_decoding():
-    objective = as_objective("speech_recognition").prepared({"alphabet": " ab", "outputs": 4}, CPU)
+    objective = as_objective("speech_recognition")._prepared({"alphabet": " ab", "outputs": 4}, CPU)
     # These are heard as "aa b", "bb a" and nothing.
     paths, truth = ["aa_a bb", "b__b  a", "_______"], ["aa b", "ab", "a b"]
     counts = []
@@ -148,7 +148,7 @@ def test_error_rates_pool_the_edits_of_greedy_decoding():
 
 def test_padding_does_not_change_a_clips_loss():
     found = read(Data(samples.common_voice("a", 8), augment=False), objective="speech_recognition")
-    objective = as_objective("speech_recognition").prepared(found.schema, CPU)
+    objective = as_objective("speech_recognition")._prepared(found.schema, CPU)
     model = build_model(Model("deepspeech", width=8, layers=2), found.schema, objective)
     assert len(set(found.whole()[0][1])) > 1
     singly = [objective.loss(model, found.train[0].take(row)) for row in torch.arange(6).split(1)]

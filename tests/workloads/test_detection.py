@@ -192,7 +192,7 @@ def test_measuring_the_loss_leaves_batch_norm_alone_and_takes_images_without_box
     found, model = boxes("voc"), networks.small_faster_rcnn()
     model.backbone.append(norm := torch.nn.BatchNorm2d(16))
     counts = (
-        as_objective("detection").prepared(found.schema, CPU).measure(model.eval(), found.whole())
+        as_objective("detection")._prepared(found.schema, CPU).measure(model.eval(), found.whole())
     )
     assert counts["loss"] > 0
     assert counts["boxes"].tolist() == [0, 2, 3]
@@ -207,6 +207,6 @@ def test_a_dataset_as_torchvision_has_it_gives_the_counts_of_the_files():
     counts = []
     for found in (files, given):
         torch.manual_seed(0)
-        objective = as_objective("detection").prepared(found.schema, CPU)
+        objective = as_objective("detection")._prepared(found.schema, CPU)
         counts.append(objective.measure(model, found.whole()))
     torch.testing.assert_close(*counts)

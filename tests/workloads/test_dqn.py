@@ -13,7 +13,7 @@ from tests.helpers import assert_same_bits, site, train
 def fed(data, model, memory, updates, size=8):
     found = read(data, objective="dqn")
     batches = [found.train[0].take(torch.arange(size))] * updates
-    return list(as_objective("dqn").prepared(found.schema, CPU).feed(model, batches, memory))
+    return list(as_objective("dqn")._prepared(found.schema, CPU).feed(model, batches, memory))
 
 
 def test_the_replay_buffer_carries_over_and_keeps_the_latest():

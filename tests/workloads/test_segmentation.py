@@ -101,7 +101,7 @@ def test_merged_iou_is_scikit_learns_on_the_pooled_pixels():
     from sklearn.metrics import jaccard_score
 
     found, model = masks(samples.voc("voc", 8)), torch.nn.Conv2d(3, 3, 1).requires_grad_(False)
-    objective = as_objective("segmentation").prepared(found.schema, CPU)
+    objective = as_objective("segmentation")._prepared(found.schema, CPU)
     parts = (found.train[0].take(rows) for rows in torch.arange(6).split(4))
     metrics = objective.metrics(add_counts(objective.measure(model, part) for part in parts))
     images, targets = found.whole()
