@@ -68,7 +68,7 @@ class Site:
                 "Give a path on the site, or a function that loads the data there"
             )
         if self.workers is not None:
-            check_count("workers", self.workers)
+            self.workers = check_count("workers", self.workers)
         Training()._overridden(self.training)
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+from endpoint_functions.checks import plain_value
 from endpoint_functions.data.partition import Split
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.names import stable_repr
@@ -74,6 +75,7 @@ class Data:
         relabel: int | Sequence[int] = 0,
         **options: Any,
     ) -> None:
+        holdout, size, relabel = plain_value(holdout), plain_value(size), plain_value(relabel)
         if not isinstance(holdout, int | float) or not 0 <= holdout < 1:
             raise FedspanError(f"holdout is a share, at least 0 and below 1, not {holdout!r}.")
         if not isinstance(normalize, bool):
@@ -157,7 +159,7 @@ def _in_memory(source: object) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return os.fspath(value) if isinstance(value, os.PathLike) else plain_value(value)
 
 
 def _source(value: object) -> object:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from endpoint_functions.checks import check_count
+from endpoint_functions.checks import check_count, plain_value
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.objectives import Objective
 
@@ -28,8 +28,8 @@ class Model:
         if not isinstance(name, str) or not isinstance(pretrained, bool):
             raise FedspanError("Model takes a name, then pretrained=True or False, then options.")
         try:
-            options = json.loads(json.dumps(options, sort_keys=True))
-        except TypeError as error:
+            options = json.loads(json.dumps(options, sort_keys=True, default=plain_value))
+        except (TypeError, ValueError) as error:
             raise FedspanError(
                 "a Model's options are saved with the run, so they must be numbers, text, lists or "
                 "dicts. For anything else, build the nn.Module yourself."

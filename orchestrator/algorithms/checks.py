@@ -10,10 +10,10 @@ from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.runs.progress import log
 
 
-def check_below_one(name: str, value: float) -> None:
-    check_number(name, value)
-    if value >= 1:
-        raise FedspanError(f"{name} must be below 1, not {value!r}")
+def check_below_one(name: str, value: float) -> float:
+    if (number := check_number(name, value)) >= 1:
+        raise FedspanError(f"{name} must be below 1, not {number!r}")
+    return number
 
 
 def need_barrier(algorithm: Algorithm, setup: Setup, why: str) -> None:

@@ -24,7 +24,7 @@ class NormClip(Singles):
 
     def __init__(self, max_norm: float | None = None) -> None:
         if max_norm is not None:
-            check_number("max_norm", max_norm, positive=True)
+            max_norm = check_number("max_norm", max_norm, positive=True)
         self.max_norm = max_norm
 
     def check(self, setup: Setup) -> None:

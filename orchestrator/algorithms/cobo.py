@@ -46,17 +46,13 @@ class CoBo(Singles):
         batches: int = 10,
         graph: Any = None,
     ) -> None:
-        check_number("rho", rho)
-        check_number("gamma", gamma)
-        check_count("batches", batches)
-        if pairs is not None:
-            check_count("pairs", pairs)
         if similarity not in _SIMILARITIES:
             raise FedspanError(f"similarity is 'cosine' or 'product', not {similarity!r}")
-        self.rho, self.gamma, self.similarity = rho, gamma, similarity
-        self.pairs, self.batches = pairs, batches
+        self.rho, self.gamma = check_number("rho", rho), check_number("gamma", gamma)
+        self.similarity, self.batches = similarity, check_count("batches", batches)
+        self.pairs = None if pairs is None else check_count("pairs", pairs)
         self.graph = None if graph is None else as_graph(graph)
-        self.learner = CollaboratingLearner(batches)
+        self.learner = CollaboratingLearner(self.batches)
 
     def check(self, setup: Setup) -> None:
         need_barrier(self, setup, "it has no global model to measure a late update against")

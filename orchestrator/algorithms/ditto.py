@@ -11,9 +11,8 @@ class Ditto(Algorithm):
     """FedAvg, and at each client a personal model v, trained with `lam` / 2 * |v - w|^2 added."""
 
     def __init__(self, lam: float = 0.1) -> None:
-        check_number("lam", lam)
-        self.lam = lam
-        self.learner = DittoLearner(lam)
+        self.lam = check_number("lam", lam)
+        self.learner = DittoLearner(self.lam)
 
     def check(self, setup: Setup) -> None:
         need_dense_gradients(self, setup)

@@ -46,8 +46,8 @@ class FedAvgM(Algorithm):
     """Server momentum (Hsu et al., 2019): v = momentum * v + g, and w -= server_lr * v."""
 
     def __init__(self, server_lr: Rate = 1.0, momentum: float = 0.9) -> None:
-        check_below_one("momentum", momentum)
-        self.server_lr, self.momentum = as_rate("server_lr", server_lr), momentum
+        self.server_lr = as_rate("server_lr", server_lr)
+        self.momentum = check_below_one("momentum", momentum)
 
     def step(self, round: Round, update: Update) -> Tensors:
         mean, before = update.tensors["model"], round.state.get("velocity", {})
@@ -65,9 +65,9 @@ class _Adaptive(Algorithm, ABC):
     """
 
     def __init__(self, server_lr: Rate, beta1: float, tau: float) -> None:
-        check_below_one("beta1", beta1)
-        check_number("tau", tau, positive=True)
-        self.server_lr, self.beta1, self.tau = as_rate("server_lr", server_lr), beta1, tau
+        self.server_lr = as_rate("server_lr", server_lr)
+        self.beta1 = check_below_one("beta1", beta1)
+        self.tau = check_number("tau", tau, positive=True)
 
     @abstractmethod
     def _second_moment(self, v: Tensor, square: Tensor) -> Tensor: ...
@@ -102,8 +102,7 @@ class FedAdam(_Adaptive):
         self, server_lr: Rate = 0.01, beta1: float = 0.9, beta2: float = 0.99, tau: float = 1e-3
     ) -> None:
         super().__init__(server_lr, beta1, tau)
-        check_below_one("beta2", beta2)
-        self.beta2 = beta2
+        self.beta2 = check_below_one("beta2", beta2)
 
     def _second_moment(self, v: Tensor, square: Tensor) -> Tensor:
         return self.beta2 * v + (1 - self.beta2) * square

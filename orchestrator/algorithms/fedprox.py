@@ -10,9 +10,8 @@ class FedProx(Algorithm):
     """FedAvg, with mu / 2 * |w - w_global|^2 added to each client's loss."""
 
     def __init__(self, mu: float = 0.01) -> None:
-        check_number("mu", mu)
-        self.mu = mu
-        self.learner = ProximalLearner(mu)
+        self.mu = check_number("mu", mu)
+        self.learner = ProximalLearner(self.mu)
 
     def check(self, setup: Setup) -> None:
         need_dense_gradients(self, setup)

@@ -12,9 +12,8 @@ class QFedAvg(Algorithm):
     """A client counts by its samples times its loss to the power `q`. At 0 this is FedAvg."""
 
     def __init__(self, q: float = 0.1) -> None:
-        check_number("q", q)
-        self.q = q
-        self.learner = FairLearner(q)
+        self.q = check_number("q", q)
+        self.learner = FairLearner(self.q)
 
     def step(self, round: Round, update: Update) -> Tensors:
         curvature = update.scalars["curvature"] / update.samples

@@ -36,10 +36,9 @@ class TrimmedMean(Singles):
     """Each value is the plain mean of the clients', without the share `trim` at either end."""
 
     def __init__(self, trim: float = 0.2) -> None:
-        check_number("trim", trim)
-        if trim >= 0.5:
+        self.trim = check_number("trim", trim)
+        if self.trim >= 0.5:
             raise FedspanError(f"trim is cut from each end, so it must be below 0.5, not {trim}")
-        self.trim = trim
 
     def check(self, setup: Setup) -> None:
         need_barrier(self, setup, _ONE_VOTE)
@@ -61,11 +60,8 @@ class Krum(Singles):
     """
 
     def __init__(self, faulty: int | None = None, keep: int | None = 1) -> None:
-        if faulty is not None:
-            check_count("faulty", faulty, least=0)
-        if keep is not None:
-            check_count("keep", keep)
-        self.faulty, self.keep = faulty, keep
+        self.faulty = None if faulty is None else check_count("faulty", faulty, least=0)
+        self.keep = None if keep is None else check_count("keep", keep)
 
     def check(self, setup: Setup) -> None:
         need_barrier(self, setup, _ONE_VOTE)

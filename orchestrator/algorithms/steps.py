@@ -20,15 +20,12 @@ _NUMBER = "number "
 
 
 def as_rate(name: str, rate: Rate, *, positive: bool = True) -> Rate:
-    if not callable(rate):
-        check_number(name, rate, positive=positive)
-    return rate
+    return rate if callable(rate) else check_number(name, rate, positive=positive)
 
 
 def rate_at(rate: Rate, round: int, name: str = "server_lr") -> float:
     value = float(rate(round) if callable(rate) else rate)
-    check_number(f"the {name} of round {round}", value)
-    return value
+    return check_number(f"the {name} of round {round}", value)
 
 
 def pseudo_gradient(round: Round, mean: Tensors) -> Iterator[tuple[str, Tensor]]:
