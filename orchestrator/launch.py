@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.wire.tensors import write_tensors
 from orchestrator.connection import Connection
 from orchestrator.loop import Loop
 from orchestrator.plan import Plan, refuse_changes
@@ -122,9 +121,8 @@ class Launch:
         for flight in list(connection.dispatcher.flights):
             connection.dispatcher.drop(flight)
         record = Record(loop.state.round, connection.roster, set())
-        for client, weights in loop.server.personal_models(loop.state, record).items():
-            (folder.path / "models").mkdir(exist_ok=True)
-            write_tensors(folder.path / "models" / f"{client}.safetensors", weights)
+        if models := loop.server.personal_models(loop.state, record):
+            folder.export_personal(models, loop.state.round)
         connection.tidy(keep_states=True)
         return "finished" if finished else "stopped"
 

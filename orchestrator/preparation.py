@@ -25,6 +25,7 @@ from orchestrator.runs.progress import Progress, log
 from orchestrator.runs.state import State
 from orchestrator.runs.wording import size
 from orchestrator.schedules.base import Schedule
+from orchestrator.server import has_personal_models
 
 COLD_START_SECONDS = 120.0
 """However short the deadline of a round, workers get this long to start and open their data."""
@@ -108,6 +109,7 @@ def prepare(plan: Plan, connection: Connection, folder: RunFolder) -> Job:
         objective=name_of(plan.objective),
         schema=schema,
         aliases=partition.aliases,
+        personal=has_personal_models(plan.algorithm, partition),
         sites=[site_facts(member) for member in members],
         versions={"python": platform.python_version()}
         | {name: metadata.version(name) for name in ("fedspan", "torch")},

@@ -13,7 +13,7 @@ from endpoint_functions.wire.mean import Update, check_tensors
 from endpoint_functions.wire.messages import Task, stamped
 from endpoint_functions.wire.partition import Partition
 from endpoint_functions.wire.tensors import Tensors
-from orchestrator.algorithms.base import Groups, Round
+from orchestrator.algorithms.base import Algorithm, Groups, Round
 from orchestrator.connection import Connection
 from orchestrator.flights import Errand, Order
 from orchestrator.plan import Plan
@@ -22,6 +22,10 @@ from orchestrator.runs.record import Record
 from orchestrator.runs.shelf import Blob, Stored
 from orchestrator.runs.state import State
 from orchestrator.versions import publish_compressed, publish_exactly
+
+
+def has_personal_models(algorithm: Algorithm, partition: Partition) -> bool:
+    return not algorithm.has_global_model or algorithm.learner.personal or bool(partition.kept)
 
 
 class Server:
@@ -127,7 +131,7 @@ class Server:
     def personal_models(self, state: State, record: Record) -> dict[int, Tensors]:
         """Each client's own weights, if the algorithm gives it any."""
         algorithm = self._algorithm
-        if algorithm.has_global_model and not (algorithm.learner.personal or self._partition.kept):
+        if not has_personal_models(algorithm, self._partition):
             return {}
         self.open_round(state, record)
         requests = [(c, algorithm.send(self._round, c)) for c in range(self._round.clients)]

@@ -15,7 +15,7 @@ from orchestrator.experiment.building import plan_of
 from orchestrator.experiment.files import SAVED, read_experiment, read_saved, saved_form
 from orchestrator.federation import Federation
 from orchestrator.plan import Plan
-from orchestrator.runs.files import CHECKPOINT, MODEL, read_info, read_json
+from orchestrator.runs.files import CHECKPOINT, MODEL, MODELS, read_info, read_json
 from orchestrator.runs.folder import RunFolder, new_folder
 
 
@@ -82,7 +82,10 @@ def train(federation: Federation, plan: Plan, out: Path, *, resume: bool) -> Non
         raise
     if run.history:
         kept = (plan.patience and read_json(out / CHECKPOINT)["best_round"]) or len(run.history)
-        typer.echo(f"The model of round {kept} is in {out / MODEL}")
+        if plan.algorithm.has_global_model:
+            typer.echo(f"The model of round {kept} is in {out / MODEL}")
+        if (out / MODELS).exists():
+            typer.echo(f"The clients' own models are in {out / MODELS}")
         typer.echo(figures(run.history[kept - 1]))
 
 

@@ -11,8 +11,8 @@ import typer
 from orchestrator.cli import options
 from orchestrator.cli.detaching import LOG
 from orchestrator.experiment.files import SAVED
-from orchestrator.runs.files import read_history, read_info
-from orchestrator.runs.liveness import UNDER_WAY, is_live, silence
+from orchestrator.runs.files import read_history
+from orchestrator.runs.liveness import UNDER_WAY, read_current_info, silence
 from orchestrator.runs.wording import duration, figure, title
 
 RECENT_ROUNDS = 20
@@ -25,16 +25,15 @@ def status(
 ) -> None:
     """Show how far a run is, and whether it is still going."""
     folder = run.expanduser().absolute()
-    live = is_live(folder)  # first, so that a run that ends just now is not taken for killed
-    info, history = read_info(folder), read_history(folder)
-    state = "killed" if info.get("status") in UNDER_WAY and not live else info.get("status")
+    info, history = read_current_info(folder), read_history(folder)
+    state, live = info["status"], info["status"] in UNDER_WAY
     if as_json:
         facts = {key: info.get(key) for key in ("rounds", "host", "pid", "error")}
         latest = history[-1] if history else None
         summary = {"status": state, "round": len(history), **facts, "latest": latest}
         typer.echo(json.dumps(summary, indent=2))
         return
-    lines = [("run", str(folder)), ("status", _state(folder, info, str(state)))]
+    lines = [("run", str(folder)), ("status", _state(folder, info, state))]
     lines += _progress(history, info.get("rounds"), live=live)
     if info.get("error"):
         lines.append(("error", info["error"]))

@@ -13,6 +13,8 @@ HISTORY = "history.jsonl"
 CLIENTS = "clients.json"
 CHECKPOINT = "checkpoint.json"
 MODEL = "model.safetensors"
+MODELS = "models"
+ROUNDS = "rounds.json"
 LOCK = ".lock"
 
 
@@ -39,6 +41,12 @@ def read_info(folder: Path) -> dict[str, Any]:
 
 def read_clients(folder: Path) -> list[dict[str, Any]]:
     return read_json(folder / CLIENTS) if (folder / CLIENTS).exists() else []
+
+
+def read_model_rounds(folder: Path) -> dict[str, int]:
+    """By client number, the round of each personal model that has been fetched."""
+    path = folder / MODELS / ROUNDS
+    return read_json(path) if path.exists() else {}
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:

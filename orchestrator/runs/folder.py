@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,20 @@ import filelock
 from endpoint_functions.atomic import replacing
 from endpoint_functions.errors import BadReplyError, FedspanError
 from endpoint_functions.wire.messages import Json
-from endpoint_functions.wire.tensors import Tensors, write_stream
+from endpoint_functions.wire.tensors import Tensors, write_stream, write_tensors
 from orchestrator.runs.files import (
     CHECKPOINT,
     FORMAT,
     HISTORY,
     LOCK,
     MODEL,
+    MODELS,
+    ROUNDS,
     RUN,
     read_history,
     read_info,
     read_json,
+    read_model_rounds,
 )
 from orchestrator.runs.liveness import Pulse
 from orchestrator.runs.shelf import Shelf, Stored
@@ -78,7 +81,7 @@ class RunFolder:
         path = self.path
         self.history = read_history(path)
         ours = (path / RUN).exists()
-        names = (MODEL, HISTORY, CHECKPOINT, "checkpoint", "incoming", "models")
+        names = (MODEL, HISTORY, CHECKPOINT, "checkpoint", "incoming", MODELS)
         foreign = not ours and any((path / name).exists() for name in names)
         # A start that failed before its first round holds nothing that could be lost.
         lost_checkpoint = ours and not (path / CHECKPOINT).exists() and (path / MODEL).exists()
@@ -145,6 +148,14 @@ class RunFolder:
         sources |= {alias: sources[name] for alias, name in aliases.items()}
         layout = {key: stored.layout[name] for key, (stored, name) in sources.items()}
         write_stream(self.path / MODEL, layout, (stored[name] for stored, name in sources.values()))
+
+    def export_personal(self, models: Mapping[int, Tensors], round: int) -> None:
+        """A client that did not answer keeps the file of an earlier round, which `Run` names."""
+        (self.path / MODELS).mkdir(exist_ok=True)
+        for client, weights in models.items():
+            write_tensors(self.path / MODELS / f"{client}.safetensors", weights)
+        fetched = dict.fromkeys(map(str, models), round)
+        self.write(f"{MODELS}/{ROUNDS}", read_model_rounds(self.path) | fetched)
 
     def close(self) -> None:
         self._pulse.stop()

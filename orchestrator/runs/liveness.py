@@ -10,6 +10,7 @@ import platform
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -66,3 +67,10 @@ def refuse_live(folder: Path) -> None:
     elsewhere = info.get("host", platform.node()) != platform.node()
     wait = f", or if it was just killed there, wait {SILENCE_SECONDS:g} s" * elsewhere
     raise FedspanError(f"the run in {folder} is still going{process}. Stop it first{wait}")
+
+
+def read_current_info(folder: Path) -> dict[str, Any]:
+    """The run's description, in which one that is under way with no process is "killed"."""
+    live = is_live(folder)  # first, so that a run that ends just now is not taken for killed
+    info = read_info(folder)
+    return info | {"status": "killed"} if info.get("status") in UNDER_WAY and not live else info

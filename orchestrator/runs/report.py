@@ -11,7 +11,6 @@ from typing import Any
 import matplotlib
 
 from endpoint_functions.errors import FedspanError
-from orchestrator.runs.liveness import UNDER_WAY, is_live
 from orchestrator.runs.pages import render
 from orchestrator.runs.plots import KINDS, plot
 from orchestrator.runs.plots.canvas import NothingToPlotError
@@ -42,13 +41,13 @@ def write_report(folder: Path, csv: bool = False) -> list[Path]:
 def _page(results: Results) -> str:
     history = results.history
     events = _grouped(flattened(history, "events"))
-    status, settings = results.info["status"], results.info.get("settings", {})
+    settings = results.info.get("settings", {})
     training = [key for key in settings if key.startswith("training.")]
     return render(
         "report.html",
         results=results,
         info=results.info,
-        status="killed" if status in UNDER_WAY and not is_live(results.folder) else status,
+        status=results.info["status"],
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         latest=latest(history),
         metric=main_metric(history) or "test_loss",

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.runs.files import read_clients, read_history, read_info
+from orchestrator.runs.files import read_clients, read_history
+from orchestrator.runs.liveness import read_current_info
 from orchestrator.runs.wording import Row
 
 
@@ -23,7 +24,8 @@ class Results:
 
     @staticmethod
     def read(folder: Path) -> "Results":
-        return Results(folder, read_info(folder), read_history(folder), read_clients(folder))
+        info = read_current_info(folder)
+        return Results(folder, info, read_history(folder), read_clients(folder))
 
     def total(self, key: str) -> float:
         return float(sum(record[key] for record in self.history))

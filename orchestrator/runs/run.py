@@ -17,13 +17,15 @@ from orchestrator.building import SCHEMA_ATTRIBUTE, own_copy, rebuild
 from orchestrator.runs.files import (
     CHECKPOINT,
     MODEL,
+    MODELS,
     read_clients,
     read_history,
-    read_info,
+    read_model_rounds,
 )
 from orchestrator.runs.folder import full_weights, load_state
 from orchestrator.runs.kernel import viewed_in_this_cell
-from orchestrator.runs.liveness import UNDER_WAY
+from orchestrator.runs.liveness import UNDER_WAY, read_current_info
+from orchestrator.runs.progress import log
 from orchestrator.runs.results import Results, flattened
 from orchestrator.runs.shelf import Shelf
 
@@ -36,7 +38,7 @@ class Run:
 
     def __init__(self, folder: Path, model: Any) -> None:
         self.folder, self._template = folder, model
-        self._info = read_info(folder)
+        self._info = read_current_info(folder)
         self.history: list[Json] = read_history(folder)
         self.clients: list[Json] = read_clients(folder)
         """A row for each client: its site, samples, label counts and latest metrics."""
@@ -51,7 +53,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """starting, running, finished, stopped, interrupted or failed."""
+        """starting, running, finished, stopped, interrupted, failed or killed."""
         return str(self._info["status"])
 
     @property
@@ -72,7 +74,7 @@ class Run:
     @cached_property
     def model(self) -> nn.Module:
         """The trained model, on the CPU. With `patience`, that of the best round."""
-        if self.status not in UNDER_WAY and (self.folder / MODEL).exists():
+        if self.status not in (*UNDER_WAY, "killed") and (self.folder / MODEL).exists():
             weights: Tensors = TensorFile(self.folder / MODEL)
         elif (self.folder / CHECKPOINT).exists():  # it is still running, or was killed
             weights = full_weights(load_state(self.folder, Shelf(self.folder / "checkpoint")))
@@ -130,11 +132,23 @@ class Run:
 class _Models(Mapping[str, nn.Module]):
     def __init__(self, run: Run) -> None:
         self._run = run
-        paths = sorted((run.folder / "models").glob("*.safetensors"), key=lambda p: int(p.stem))
-        self._paths = {run.clients[int(path.stem)]["client"]: path for path in paths}
+        self._rounds = {int(client): each for client, each in read_model_rounds(run.folder).items()}
+        self._clients = {run.clients[client]["client"]: client for client in sorted(self._rounds)}
+        if run._info.get("personal") and not self._clients:
+            raise FedspanError(
+                f"the clients' models are still at their sites. {self._how_to_fetch}"
+            )
 
-    def __getitem__(self, client: str) -> nn.Module:
-        own, model = TensorFile(self._paths[client]), own_copy(self._run.model)
+    @property
+    def _how_to_fetch(self) -> str:
+        return f"To fetch them, resume the run with rounds={len(self._run.history)}"
+
+    def __getitem__(self, name: str) -> nn.Module:
+        run, client = self._run, self._clients[name]
+        if self._rounds[client] != len(run.history):
+            stale = f"the model of {name!r} is from round {self._rounds[client]}"
+            log.warning("%s, and newer ones are at the sites. %s", stale, self._how_to_fetch)
+        own, model = TensorFile(run.folder / MODELS / f"{client}.safetensors"), own_copy(run.model)
         tensors = live_tensors(model)
         with torch.no_grad():
             for name in own:
@@ -142,10 +156,10 @@ class _Models(Mapping[str, nn.Module]):
         return model
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
+        return iter(self._clients)
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self._clients)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from orchestrator import Algorithm, Run, Training
+from orchestrator import Algorithm, FedspanError, Run, Training
 from orchestrator import algorithms as a
 from orchestrator.algorithms import cobo
 from orchestrator.schedules import Buffered, Sync
@@ -315,3 +315,27 @@ def test_combinations_learn(algorithm, options):
     )
     before = nn.functional.cross_entropy(model.eval()(held_out.tensors[0]), held_out.tensors[1])
     assert run.history[-1]["test_loss"] < 0.95 * before
+
+
+def test_personal_models_of_an_interrupted_run_are_fetched_by_resuming(caplog):
+    def interrupt(record):
+        raise KeyboardInterrupt
+
+    def job(rounds, out="run", **options):
+        sites = [site("a", [blobs(20), blobs(20, 1)])]
+        options |= {"algorithm": a.Ditto(), "out": out, "resume": True}
+        return train(sites, small_net(), rounds=rounds, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        job(3, on_round=interrupt)
+    with pytest.raises(FedspanError, match=r"still at their sites.* rounds=1"):
+        dict(Run.load("run", small_net()).models)
+    first = job(1).models["a/1"]
+    assert_same_bits(first, job(1, "unbroken").models["a/1"])
+    assert not caplog.text
+
+    with pytest.raises(KeyboardInterrupt):
+        job(3, on_round=interrupt)
+    assert_same_bits(Run.load("run", small_net()).models["a/1"], first)
+    assert "'a/1' is from round 1" in caplog.text and "rounds=2" in caplog.text
+    assert_same_bits(job(2).models["a/1"], job(2, "unbroken").models["a/1"])

@@ -181,6 +181,7 @@ def test_a_detached_run_outlives_its_terminal_and_a_kill_is_noticed(fedspan):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     wait_for(lambda: "killed" in fedspan("status", run).out, "the run", 200)
+    assert Run.load(run).status == "killed"
     log = (run / "run.log").read_bytes()
     assert b"round 1" in log and b"\x1b" not in log and b"\r" not in log
     rounds = len(read_history(run)) + 1
