@@ -1,5 +1,6 @@
 """The front door."""
 
+import inspect
 import os
 import secrets
 import tempfile
@@ -80,10 +81,9 @@ class Federation:
 
     def start(self, model: Any, *, rounds: int, **options: Any) -> Handle:
         """`train` in the background. It takes the same arguments, and returns at once."""
-        defaults = Federation.train.__kwdefaults__ or {}
-        launch = self._launch(
-            model=model, rounds=rounds, background=True, **{**defaults, **options}
-        )
+        arguments = inspect.signature(self.train).bind(model, rounds=rounds, **options)
+        arguments.apply_defaults()
+        launch = self._launch(**arguments.arguments, background=True)
 
         def train(keep_open: Federation = self) -> Run:
             return launch.run()

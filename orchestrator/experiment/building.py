@@ -191,7 +191,7 @@ def _instance(table: Named, key: str, known: Mapping[str, Callable[..., Any]]) -
 def _call(factory: Callable[..., Any], table: Named, key: str) -> Any:
     _check_call(factory, table, key)
     with _under(key):
-        return factory(**table.options)
+        return factory(**{name: resolved(value) for name, value in table.options.items()})
 
 
 def _check_call(factory: Callable[..., Any], table: Named, key: str) -> None:
