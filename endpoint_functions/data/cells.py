@@ -14,7 +14,7 @@ from endpoint_functions.data.tables import Chunk
 from endpoint_functions.errors import FedspanError
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "."}
-_PLAIN = str.maketrans({"\u2212": "-", "\u2019": "'", "\0": None})
+_PLAIN = str.maketrans({"\u2212": "-", "\u2019": "'"})
 _FORMS = {
     mark: re.compile(
         rf"[-+]?(?=[{mark}]?[0-9])([1-9][0-9]{{0,2}}([{other} '][0-9]{{3}})+|[0-9]*)"
@@ -27,9 +27,9 @@ _NUMERIC = re.compile(r"[-+(<>$€£¥ ]*([.,]?[0-9][0-9.,' ]*([eE][-+]?[0-9]+)?
 
 
 def text(cell: object) -> str:
-    return (
-        "" if cell is None else unicodedata.normalize("NFKC", str(cell)).translate(_PLAIN).strip()
-    )
+    """Without the spaces, and the NULs of a fixed-width export, around it."""
+    written = "" if cell is None else unicodedata.normalize("NFKC", str(cell))
+    return written.translate(_PLAIN).strip().strip("\0").strip()
 
 
 def is_missing(cell: object) -> bool:

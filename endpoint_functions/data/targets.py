@@ -178,7 +178,7 @@ class Values(Field):
 
 def class_name(value: object) -> str:
     """One spelling for a label, so that 1, 1.0 and " 1,00" name the same class."""
-    text = " ".join(str(value).replace("\0", "").split())
+    text = " ".join(str(value).strip().strip("\0").split())
     whole = re.fullmatch(r"\+?(-?[0-9]{1,18})(?:[.,]0+)?", text)
     return str(int(whole[1])) if whole else unicodedata.normalize("NFC", text)
 
