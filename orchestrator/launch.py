@@ -17,9 +17,12 @@ from orchestrator.runs.live import LiveView
 from orchestrator.runs.progress import Progress, SiteStatus
 from orchestrator.runs.record import Record
 from orchestrator.runs.run import Run
+from orchestrator.runs.wording import saved
 from orchestrator.site import Site
 from orchestrator.threads import torch_threads
 from orchestrator.transport.channel import Channel
+
+STILL_RUNNING = " Tasks may still be running at: "
 
 
 class _Stopped(BaseException):
@@ -144,10 +147,10 @@ class Launch:
     def _farewell(self) -> str:
         flights = self._connection.dispatcher.flights if self._connection else []
         remote = {flight.member.name for flight in flights if not flight.member.site._is_local}
-        running = f" Tasks may still be running at: {', '.join(sorted(remote))}." * bool(remote)
+        running = f"{STILL_RUNNING}{', '.join(sorted(remote))}." * bool(remote)
         path = self._folder.path
         return (
-            f"{len(self.progress.history)} rounds are saved in {path}. Continue with "
+            f"{saved(len(self.progress.history))} in {path}. Continue with "
             f"out={str(path)!r}, resume=True "
             f"(or with `fedspan resume`, if the command began it).{running}"
         )

@@ -10,6 +10,7 @@ from orchestrator.runs.wording import printable
 
 MOST_SAMPLES = 10**12
 MOST_CAUSES_SHOWN = 5
+TRY_A_CHECK = "; Federation.check (or `fedspan check`) tries one step at every site"
 
 
 def _harmless(text: str) -> str:
@@ -77,7 +78,7 @@ class RemoteError(Strict, frozen=True):
             return SiteError(self.message, self.traceback)
         return SiteError(
             f"{self.type}: {self.message.rstrip('.')}. Mend the code or data that its traceback "
-            "points to; Federation.check (or `fedspan check`) tries one step at every site",
+            f"points to{TRY_A_CHECK}",
             self.traceback,
         )
 

@@ -21,7 +21,7 @@ from orchestrator.check.view import Refresh, showing
 from orchestrator.connection import Connection, shelve_weights, space_needed
 from orchestrator.flights import Errand, Flight, Order
 from orchestrator.outcomes import AbsentError
-from orchestrator.replies import Count, Seconds, Strict, parse
+from orchestrator.replies import TRY_A_CHECK, Count, Seconds, Strict, parse
 from orchestrator.roster import Member
 from orchestrator.runs.shelf import Shelf, Stored
 from orchestrator.runs.wording import size
@@ -107,8 +107,7 @@ class _Probe:
     def _fail(self, member: Member, error: FedspanError) -> None:
         row = self._rows[member]
         row.state, row.traceback = "failed", getattr(error, "remote_traceback", "")
-        # Errors during a run send the user here for a closer look.
-        text = str(error).partition("; Federation.check (or")[0]
+        text = str(error).removesuffix(TRY_A_CHECK)
         row.problems.append(text.removeprefix(member.label).lstrip(":, "))
 
     def _collect(self) -> None:

@@ -14,6 +14,7 @@ from orchestrator.experiment import flags, schema
 from orchestrator.experiment.building import plan_of
 from orchestrator.experiment.files import SAVED, read_experiment, read_saved, saved_form
 from orchestrator.federation import Federation
+from orchestrator.launch import STILL_RUNNING
 from orchestrator.plan import Plan
 from orchestrator.runs.files import CHECKPOINT, MODEL, MODELS, read_info, read_json
 from orchestrator.runs.folder import RunFolder, new_folder
@@ -73,7 +74,7 @@ def train(federation: Federation, plan: Plan, out: Path, *, resume: bool) -> Non
     try:
         run = federation.train(**arguments, out=out, resume=resume)
     except KeyboardInterrupt as interrupt:
-        _, running, sites = str(interrupt).partition(" Tasks may still be running")
+        _, running, sites = str(interrupt).partition(STILL_RUNNING)
         typer.echo(f"\nfedspan: interrupted. {resume_line(out)}{running}{sites}", err=True)
         raise typer.Exit(130) from None
     except FedspanError as error:

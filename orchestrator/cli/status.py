@@ -13,7 +13,7 @@ from orchestrator.cli.detaching import LOG
 from orchestrator.experiment.files import SAVED
 from orchestrator.runs.files import read_history
 from orchestrator.runs.liveness import UNDER_WAY, read_current_info, silence
-from orchestrator.runs.wording import duration, figure, title
+from orchestrator.runs.wording import duration, figure, saved, title
 
 RECENT_ROUNDS = 20
 EVENTS_SHOWN = 5
@@ -85,8 +85,7 @@ def figures(record: dict[str, Any]) -> str:
 
 
 def resume_line(folder: Path) -> str:
-    rounds = len(read_history(folder))
-    saved = "1 round is" if rounds == 1 else f"{rounds} rounds are"
+    kept = saved(len(read_history(folder)))
     if not (folder / SAVED).exists():
-        return f"{saved} saved. Call train again with out={str(folder)!r}, resume=True"
-    return f"{saved} saved. Continue with: fedspan resume {shlex.quote(str(folder))}"
+        return f"{kept}. Call train again with out={str(folder)!r}, resume=True"
+    return f"{kept}. Continue with: fedspan resume {shlex.quote(str(folder))}"

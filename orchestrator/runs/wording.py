@@ -29,6 +29,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def saved(rounds: int) -> str:
+    return f"{counted(rounds, 'round')} {'is' if rounds == 1 else 'are'} saved"
+
+
 def duration(seconds: float) -> str:
     if seconds < 9.95:
         return f"{seconds:.{2 if seconds < 1 else 1}f} s"
