@@ -1,0 +1,63 @@
+"""The public surface, one promise a line. After adding to it:
+
+python -m tests.surface > tests/surface.txt
+"""
+
+import inspect
+
+import typer
+
+import orchestrator
+from orchestrator import algorithms, schedules
+from orchestrator.check import Check
+from orchestrator.cli import app
+from orchestrator.experiment.schema import Experiment, SiteTable, Source
+from orchestrator.handle import Handle
+
+# These are handed to users, who never build one.
+RECEIVED = {"Check", "Client", "Handle", "Round", "Run", "Setup"}
+
+
+def parameters(name, function):
+    yield name
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        default = each.default
+        shown = repr(default) if isinstance(default, int | float | str | None) else "..."
+        line = each.name if default is each.empty else f"{each.name}={shown}"
+        yield f"{name}({line})" + f" at {place}" * (each.kind is each.POSITIONAL_OR_KEYWORD)
+
+
+def members(name, kind):
+    if name not in RECEIVED and not issubclass(kind, Exception):
+        yield from parameters(name, kind)
+    yield name
+    fields = getattr(kind, "__dataclass_fields__", {})
+    # How a schedule or a built-in algorithm talks to the loop is not a user's concern.
+    internal = "schedules" in kind.__module__ or kind in algorithms.ALGORITHMS.values()
+    for member in (each for each in {*fields, *(() if internal else vars(kind))} if each[0] != "_"):
+        value = getattr(kind, member, None)
+        full = f"{name}.{member}"
+        yield from parameters(full, value) if callable(value) and member not in fields else [full]
+
+
+def flags(name, command):
+    yield name
+    for each in command.params:
+        yield from (f"{name} {flag}" for flag in (*each.opts, *each.secondary_opts))
+    for child, inner in getattr(command, "commands", {}).items():
+        yield from flags(f"{name} {child}", inner)
+
+
+def surface():
+    modules = orchestrator, algorithms, schedules
+    named = {name: getattr(module, name) for module in modules for name in module.__all__}
+    lines = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    for name, value in {**named, "Check": Check, "Handle": Handle}.items():
+        lines.update((members if inspect.isclass(value) else parameters)(name, value))
+    for table in (Experiment, SiteTable, Source):
+        lines.update(f"[{table.__name__}] {key}" for key in table.model_fields)
+    return lines | set(flags("fedspan", typer.main.get_command(app)))
+
+
+if __name__ == "__main__":
+    print(*sorted(surface()), sep="\n")
