@@ -140,3 +140,23 @@ def test_a_subclass_of_a_built_in_objective_gets_the_model_itself(cohort_sizes):
     model = nn.Sequential(OrderedDict(head=nn.Linear(4, 3)))
     run = train([site("a", Data(blobs(180)).split(9))], model, objective=Inspecting())
     assert (cohort_sizes, run.history[0]["clients"]) == ([], 9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["shufflenet_v2_x0_5", "resnet18"])
+def test_torchvision_models_take_the_steps_of_a_plain_loop(name):
+    """They train channels last, and ShuffleNet reshapes its activations with `view`."""
+    import torchvision
+
+    torch.manual_seed(0)
+    inputs, tags = torch.randn(8, 3, 32, 32).double(), torch.rand(8, 3).round().double()
+    model = torchvision.models.get_model(name, num_classes=3).double()
+    training = Training(batch_size=4, shuffle=False)
+    sites = [site("a", TensorDataset(inputs, tags))]
+    run = train(sites, model, objective="multilabel", training=training)
+    optimizer = torch.optim.SGD(model.parameters(), training.lr)
+    for batch, wanted in zip(inputs.split(4), tags.split(4), strict=True):
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(batch), wanted).backward()
+        optimizer.step()
+    torch.testing.assert_close(run.model.state_dict(), model.state_dict())

@@ -16,6 +16,7 @@ from orchestrator import Data, Model, Training
 from orchestrator.cli.session import Session
 from tests.data.opening import picture, write
 from tests.helpers import site, train
+from tests.workloads import samples
 
 pytestmark = pytest.mark.slow
 
@@ -45,20 +46,6 @@ def save_tumours(path, part=slice(None)):
         for x, y in zip(tumours.data[part], tumours.target[part], strict=True):
             rows.writerow([*(str(value).replace(".", ",") for value in x), tumours.target_names[y]])
     return max(tumours.target.mean(), 1 - tumours.target.mean())
-
-
-def save_findings(folder, count=300):
-    """Noisy scans in which each finding is a pattern of its own."""
-    random, rows = np.random.default_rng(0), ["image,findings,patient"]
-    patterns = {"mass": np.s_[:6, :6], "edema": np.s_[8::2, :], "fibrosis": np.s_[:8, 8::2]}
-    for i in range(count):
-        pixels = random.integers(0, 20000, (16, 16), np.uint16)
-        found = [name for name in patterns if random.random() < 0.35]
-        for name in found:
-            pixels[patterns[name]] += 30000
-        picture(folder / "images" / f"{i}.png", pixels)
-        rows.append(f"{i}.png,{'|'.join(found)},{i // 3}")
-    return write(folder / "findings.csv", "\n".join(rows))
 
 
 @pytest.mark.parametrize("model", ["logistic", "svm", "mlp"])
@@ -105,7 +92,7 @@ def test_regression_from_parquet(tmp_path, model):
 
 
 def test_multilabel_from_images_with_a_csv_of_findings(tmp_path):
-    data = Data(save_findings(tmp_path), group="patient", holdout=0.3)
+    data = Data(samples.findings(tmp_path), group="patient", holdout=0.3)
     always = 2 * 0.35 / 1.35  # the best constant F1: claim every finding
     assert_gains_like_pooled(
         data, "iid", always, 0.4, "logistic", "f1", "multilabel", epochs=2, lr=0.1
@@ -113,7 +100,7 @@ def test_multilabel_from_images_with_a_csv_of_findings(tmp_path):
 
 
 def test_multilabel_with_a_torchvision_model(tmp_path):
-    data = Data(save_findings(tmp_path, 200), holdout=0.3)
+    data = Data(samples.findings(tmp_path, 200), holdout=0.3)
     small = Model("mobilenet_v2", inverted_residual_setting=[[1, 8, 1, 2]])
     arguments = small, "auroc", "multilabel"
     assert_gains_like_pooled(data, "iid", 0.5, 0.45, *arguments, epochs=2, batch_size=12, lr=0.1)
@@ -126,10 +113,10 @@ def test_a_users_model_and_loss_on_dict_samples():
 
     torch.manual_seed(0)
     x = torch.randn(80, 2)
-    samples = [{"left": a[:1], "right": a[1:], "target": a[0] - 2 * a[1]} for a in x]
+    records = [{"left": a[:1], "right": a[1:], "target": a[0] - 2 * a[1]} for a in x]
     plain = TensorDataset(x, x[:, 0] - 2 * x[:, 1])
     for data, model in (
-        (samples, Net(2, 1)),
+        (records, Net(2, 1)),
         (plain, nn.Sequential(nn.Linear(2, 1), nn.Flatten(0))),
     ):
         run = train(
@@ -161,5 +148,5 @@ def test_the_regression_experiment(tmp_path):
 
 
 def test_the_multilabel_experiment(tmp_path):
-    save_findings(tmp_path / "xrays")
+    samples.findings(tmp_path / "xrays")
     assert run_experiment("multilabel.toml", tmp_path)["test_f1"] > 0.9

@@ -83,6 +83,20 @@ def questions(path, count=240):
     return Path(path)
 
 
+def findings(path, count=300):
+    """Noisy 16-bit scans in which each finding is a pattern of its own."""
+    draw, rows = np.random.default_rng(0), []
+    patterns = {"mass": np.s_[:6, :6], "edema": np.s_[8::2, :], "fibrosis": np.s_[:8, 8::2]}
+    for row in range(count):
+        pixels = draw.integers(0, 20000, (16, 16), np.uint16)
+        found = [name for name in patterns if draw.random() < 0.35]
+        for name in found:
+            pixels[patterns[name]] += 30000
+        Image.fromarray(pixels).save(folder(f"{path}/images") / f"{row}.png")
+        rows.append([f"{row}.png", "|".join(found), row // 3])
+    return table(f"{path}/findings.csv", ["image", "findings", "patient"], rows)
+
+
 def scenes(count, side=32):
     """Noisy images, each with one square: (image, its colour, left, top, width)."""
     draw = np.random.default_rng(0)
