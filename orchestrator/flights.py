@@ -69,7 +69,7 @@ class Dispatcher:
     def __init__(self, roster: Roster, tick: Callable[[], None]) -> None:
         """`tick` is called several times a second while waiting, and may raise to stop."""
         self._roster, self._tick = roster, tick
-        self._launch = uuid.uuid4().hex[:12]
+        self.launch = uuid.uuid4().hex[:12]
         self.flights: list[Flight] = []
         self.behind: set[Member] = set()
         """Sites that may still be at a task that was given up."""
@@ -127,7 +127,7 @@ class Dispatcher:
         task = Task(
             **{**vars(order), "groups": {g: blob.name for g, blob in order.groups.items()}},
             id="",
-            launch=self._launch,
+            launch=self.launch,
             setup={part: blob.name for part, blob in setup.items()},
             shares=tuple(tuple(assignments[i] for i in share) for share in positions),
             floor=self._floor(member, blobs),

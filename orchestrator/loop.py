@@ -94,7 +94,7 @@ class Loop:
 
         memory = schedule.learn(tally, record.results)
         state = replace(self.server.step(state), pointers=pointers, schedule=memory)
-        counted.sort(key=lambda each: each.flight.task.id)
+        counted.sort(key=lambda each: each.flight.clients)
         record.values |= merge_counts(self._objective, counted, "local").metrics
         whole = self._plan.evaluates(record.round) and self._evaluate(state, record, tally)
         return self._with_best(state, record, comparable=whole)

@@ -68,8 +68,13 @@ class Server:
         }
 
     def _name(self) -> str:
-        """Files are named by what led to them, so a site can never hold another under that name."""
-        return stamped(self._round.number, digest(self._lineage, self._folded, next(self._serial)))
+        """Files are named by what led to them, so a site can never hold another under that name.
+
+        A resumed run may get other bits for the same tasks, so what follows from replies is also
+        named by its launch. What follows from the checkpoint alone is not, and finds earlier work.
+        """
+        replies = self._folded and (self._connection.dispatcher.launch, self._folded)
+        return stamped(self._round.number, digest(self._lineage, replies, next(self._serial)))
 
     def _keep(self, tensors: Tensors) -> Stored:
         # Under a reply's name, which has dots, its site holds the patch and not these tensors.

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from orchestrator.algorithms import LOSP, CoBo
 from orchestrator.schedules import Buffered, Sync
 from tests.core.kills import kill_and_resume
 from tests.core.toys import Counting, Scalar, constant, half_square
-from tests.faults import Scripted, is_training
+from tests.faults import Scripted, is_training, kind_of
 from tests.helpers import assert_same_bits, blobs, site, small_net, train
 
 
@@ -224,3 +225,32 @@ def test_folders_do_not_grow_with_the_rounds(options, tmp_path):
     assert max(counts[18:]) <= max(counts[4:10]) + 12
     index = (tmp_path / "out/checkpoint.json").read_text()
     assert all(f'"{path.name}"' in index for path in (tmp_path / "out/checkpoint").iterdir())
+
+
+def test_a_round_that_is_done_again_with_other_bits_replaces_the_model_that_sites_hold(tmp_path):
+    def loop(model, batches, optimizer):
+        model.w.data += float((tmp_path / "step").read_text())
+
+    def interrupting(request, run):
+        answer = run(request)
+        if kind_of(request) == "evaluate":  # the site now holds a model that no checkpoint has
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+        return answer
+
+    def where(script=None):
+        data = constant(0, 2), constant(0, 2)
+        return [
+            site("purged", data, workspace="purged"),
+            site("kept", data, workspace="kept", executor=Scripted(script)),
+        ]
+
+    options = {"rounds": 2, "out": "out", "training": Training(loop=loop), "objective": half_square}
+    (tmp_path / "step").write_text("1")
+    with pytest.raises(KeyboardInterrupt):
+        train(where(interrupting), Scalar(), **options)
+    shutil.rmtree("purged", ignore_errors=True)
+    (tmp_path / "step").write_text("3")
+    run = train(where(), Scalar(), resume=True, **options)
+    assert run.model.w.item() == (1 + 3) / 2 + 3
+    assert [record["test_loss"] for record in run.history] == [2**2 / 2, 5**2 / 2]
