@@ -48,13 +48,22 @@ class Evaluation:
     def failures(self) -> list[SiteError]:
         return [error for each in self.outcomes for error in each.failures.values()]
 
-    def enter(self, record: Record) -> None:
-        """Put it in a round's record. An error at every site is a fault in the code."""
+    @property
+    def erring(self) -> set[Member]:
+        """The sites that answered, but with an error."""
+        return {
+            outcome.flight.member
+            for outcome in self.outcomes
+            if any(not isinstance(error, AbsentError) for error in outcome.failures.values())
+        }
+
+    def enter(self, record: Record, *, hopeless: bool) -> None:
+        """Put it in a round's record. If it is `hopeless`, its failures end the run."""
         for outcome in self.outcomes:
             record.add_costs(outcome)
         if failures := self.failures:
             error = failure_of(f"the evaluation of round {record.round} failed", failures)
-            if not self.metrics and not any(isinstance(each, AbsentError) for each in failures):
+            if hopeless:
                 raise error
             log.warning("%s", error)
         record.values |= self.metrics
@@ -91,12 +100,12 @@ def who_evaluates(
     """The sites to ask after a round, with the seconds to wait for each.
 
     A site whose workers may all be training would hold the others up, so it is asked only after
-    the last round, and then waited for about as long as a task has been seen to take.
+    the last round, and then waited for briefly. Work that was sent ahead does not count.
     """
     roster, dispatcher = connection.roster, connection.dispatcher
     absent = {roster.member_of(c) for c, e in tally.failures.items() if isinstance(e, AbsentError)}
     present = [each for each in roster.members if each not in absent and each.has_test_data]
-    tasks = Counter(flight.member for flight in dispatcher.flights)
+    tasks = Counter(each.member for each in dispatcher.flights if each.task.round <= tally.round)
     answered = {roster.member_of(client) for client in tally.accepted}
     ready = [
         each
@@ -104,7 +113,7 @@ def who_evaluates(
         if tasks[each] < min(each.workers, len(each.clients))
         and (each in answered or each not in dispatcher.behind)
     ] or [each for each in present if each in answered]
-    brief = min(schedule.deadline, 5 + 2 * dispatcher.longest)
+    brief = dispatcher.brief_wait(schedule.deadline)
     return {
         each: schedule.deadline if each in ready else brief
         for each in present

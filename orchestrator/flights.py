@@ -118,8 +118,9 @@ class Dispatcher:
         positions = self._roster.balance(member, [client for client, _ in work]) or [[]]
         residual = None
         if order.compression and not order.single:
-            for flight in before:
-                builds_on[member.owner] = flight
+            # The site's residual follows from its last task, whichever clients that was for.
+            before = set(builds_on.values())
+            builds_on |= {member.owner: flight for flight in before}
             residual = assign(member.owner, Errand())
         setup = {"site": member.setup, **self.setup}
         own = [blob for _, errand in work for blob in errand.groups.values()]
@@ -172,6 +173,10 @@ class Dispatcher:
                 self.drop(flight)
                 return flight
             self.pause(flight.future for flight in flights)
+
+    def brief_wait(self, deadline: float) -> float:
+        """Seconds for a site that may be stuck: about as long as a task has been seen to take."""
+        return min(deadline, 5 + 2 * self.longest)
 
     def pause(self, futures: Iterable[Future[Any]]) -> None:
         wait(list(futures), timeout=TICK_SECONDS, return_when=FIRST_COMPLETED)

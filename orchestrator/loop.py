@@ -11,6 +11,7 @@ from orchestrator.flights import Errand, Flight, Order
 from orchestrator.outcomes import Outcome
 from orchestrator.plan import Plan
 from orchestrator.replies import failure_of
+from orchestrator.roster import Member
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.progress import Progress, log
 from orchestrator.runs.record import Record
@@ -31,6 +32,7 @@ class Loop:
         self._buffers = job.partition.buffers
         self._objective = plan.objective._prepared(job.schema, CPU)
         self._warned: set[str] = set()
+        self._erring: set[Member] = set()
         self.state: State = folder.state
         self.server = Server(plan, job.partition, connection, self.state)
         self.client_metrics: dict[int, Json] = {}
@@ -68,7 +70,7 @@ class Loop:
         self._dispatcher.pointers = pointers = dict(state.pointers)
         tally = self._tally(record.round)
         self._dispatch(tally, state.model if state.previous is None else state.previous)
-        if self._plan.algorithm.lookahead and record.round < self._plan.rounds:
+        if self._plan.algorithm._lookahead and record.round < self._plan.rounds:
             self._dispatch(self._tally(record.round + 1), state.model)
         self._commit()  # the last round's checkpoint is written while this one trains
 
@@ -100,7 +102,9 @@ class Loop:
         return self._with_best(state, record, comparable=whole)
 
     def _due(self, round: int) -> list[Flight]:
-        return [flight for flight in self._dispatcher.flights if flight.task.round <= round]
+        """In the order of the sites, even if one's task had to be made again."""
+        due = (flight for flight in self._dispatcher.flights if flight.task.round <= round)
+        return sorted(due, key=lambda flight: (flight.task.round, flight.member.index))
 
     def _tally(self, round: int) -> Tally:
         tally = Tally(round, self._roster, self._plan.seed, self.state.schedule)
@@ -188,10 +192,12 @@ class Loop:
             self._objective,
             lambda client: Errand(groups=self.server.groups_for(client)),
         )
-        evaluation.enter(record)
+        owners = {each for each in self._roster.members if each.survey and each.has_test_data}
+        self._erring = (self._erring | evaluation.erring) - evaluation.by_site.keys()
+        # A round may ask only some sites. An error at every one is a fault in the code.
+        evaluation.enter(record, hopeless=bool(owners) and owners <= self._erring)
         self.client_metrics |= evaluation.by_client
-        owners = [each for each in self._roster.members if each.survey and each.has_test_data]
-        return not evaluation.failures and all(each in evaluation.by_site for each in owners)
+        return not evaluation.failures and owners <= evaluation.by_site.keys()
 
     def _with_best(self, state: State, record: Record, *, comparable: bool) -> State:
         """Track the lowest test loss, or the training loss of a run that evaluates nothing."""

@@ -71,7 +71,7 @@ class Plan:
                     f"{name}'s learner sends {group!r}: {scope!r}. A group's name is one word, "
                     "and it holds 'weights' or 'parameters'"
                 )
-        if algorithm.lookahead and (self.schedule.apart or self.schedule.adaptive):
+        if algorithm._lookahead and (self.schedule.apart or self.schedule.adaptive):
             raise FedspanError(
                 f"{name} sends each task a round ahead, which needs plain Sync: "
                 "no Buffered, over-selection or Oort"

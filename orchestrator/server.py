@@ -96,7 +96,7 @@ class Server:
             single=algorithm.single or self._plan.schedule.apart,
             compression=self._plan.compression,
             # A task that is sent ahead waits for the one before it.
-            deadline=self._plan.schedule.deadline * (1 + algorithm.lookahead),
+            deadline=self._plan.schedule.deadline * (1 + algorithm._lookahead),
         )
 
     def groups_for(self, client: int) -> dict[str, Blob]:
@@ -175,7 +175,7 @@ class Server:
             round=round.number,
             lineage=name,
             model=model,
-            previous=state.model if self._algorithm.lookahead else None,
+            previous=state.model if self._algorithm._lookahead else None,
             residual=residual,
             groups={group: self._keep(tensors) for group, tensors in self._groups.items()},
             on_disk=tuple(g for g, tensors in self._groups.items() if isinstance(tensors, Stored)),

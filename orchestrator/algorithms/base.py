@@ -76,8 +76,9 @@ class Algorithm:
     """The site's half."""
     single: bool = False
     """Whether the aggregator needs each client's update, so that sites must not fold them."""
-    lookahead: bool = False
-    """Whether a client's next task is sent before its reply is back, with the model before."""
+    _lookahead: bool = False
+    """Whether a client's next task is sent before its reply is back, with the model before.
+    The learner must keep state, which is what ties the two tasks together."""
     has_global_model: bool = True
 
     def check(self, setup: Setup) -> None:

@@ -16,7 +16,7 @@ class LOSP(Algorithm):
     is the eta that the server applies to that G.
     """
 
-    lookahead = True
+    _lookahead = True
 
     def __init__(self, server_lr: Rate | None = None, gamma: Rate | None = None) -> None:
         self.server_lr = None if server_lr is None else as_rate("server_lr", server_lr)

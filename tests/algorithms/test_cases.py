@@ -339,3 +339,39 @@ def test_personal_models_of_an_interrupted_run_are_fetched_by_resuming(caplog):
     assert_same_bits(Run.load("run", small_net()).models["a/1"], first)
     assert "'a/1' is from round 1" in caplog.text and "rounds=2" in caplog.text
     assert_same_bits(job(2).models["a/1"], job(2, "unbroken").models["a/1"])
+
+
+def with_test_data(seed):
+    return blobs(20, seed), blobs(10, seed + 50)
+
+
+def test_losp_evaluates_at_every_site_however_many_workers_each_has():
+    pair = [with_test_data(0), with_test_data(1)]
+    sites = [site("a", pair, executor=Scripted(workers=2), workers=2), site("b", with_test_data(2))]
+    run = train(sites, small_net(), rounds=3, algorithm=a.LOSP())
+    assert [record["test_samples"] for record in run.history] == [30] * 3
+
+
+def test_losp_goes_on_without_a_site_that_breaks():
+    def broken(request, run):
+        if request["op"] == "run" and request["task"]["round"] >= 2:
+            return {"error": {"type": "OSError", "message": "disk gone"}}
+        return run(request)
+
+    sites = [site(name, with_test_data(0)) for name in "ab"]
+    sites.append(site("c", with_test_data(1), executor=Scripted(broken)))
+    run = train(sites, small_net(), rounds=4, algorithm=a.LOSP())
+    assert [(r["clients"], r["test_samples"]) for r in run.history] == [(3, 30), *[(2, 20)] * 3]
+
+
+@pytest.mark.slow
+def test_losp_with_few_clients_a_round_and_compression_loses_no_work_and_resumes_exactly():
+    def job(rounds, out):
+        data = [blobs(20 + 4 * seed, seed) for seed in range(7)]
+        sites = [site("a", data[:4]), site("b", data[4:6]), site("c", data[6])]
+        options = {"schedule": Sync(0.4), "compression": "int8", "out": out, "resume": True}
+        return train(sites, small_net(), rounds=rounds, algorithm=a.LOSP(), **options)
+
+    unbroken = job(6, "unbroken")
+    assert unbroken.events == []
+    assert_same_bits([job(rounds, "resumed") for rounds in (2, 3, 6)][-1].model, unbroken.model)

@@ -204,3 +204,13 @@ def test_buffered_passes_over_clients_without_samples():
 def test_patience_under_buffered_needs_one_test_set():
     with pytest.raises(FedspanError, match="Add test="):
         scalar_run([site("a", constant(1, 2))], schedule=Buffered(1), patience=2)
+
+
+def test_an_evaluation_that_fails_ends_the_run_only_if_it_fails_everywhere():
+    def run_with(*widths):
+        sites = [site(f"s{n}", (blobs(9), blobs(5, features=w))) for n, w in enumerate(widths)]
+        return train(sites, small_net(), rounds=6, schedule=Buffered(1))
+
+    assert run_with(4, 3).status == "finished"
+    with pytest.raises(FedspanError, match=r"the evaluation of round \d failed"):
+        run_with(3, 3)
