@@ -122,7 +122,12 @@ class Server:
         work = [(c, Errand(turn, self._blobs(own))) for turn, (c, own) in enumerate(requests, 1)]
         answers: list[Update | None] = [None] * len(requests)
         # Error feedback needs one stream of updates, so these are coded losslessly.
-        flights = self._connection.dispatcher.send(replace(order, compression=None), work)
+        order, dispatcher = replace(order, compression=None), self._connection.dispatcher
+        brief = replace(order, deadline=dispatcher.brief_wait(order.deadline))
+        flights = [
+            dispatcher.send_to(member, brief if member in dispatcher.behind else order, own)
+            for member, own in self._connection.roster.by_member(work).items()
+        ]
         for outcome in self._connection.gather(flights):
             self._record.add_costs(outcome)
             for error in dict.fromkeys(outcome.failures.values()):

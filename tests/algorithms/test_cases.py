@@ -375,3 +375,13 @@ def test_losp_with_few_clients_a_round_and_compression_loses_no_work_and_resumes
     unbroken = job(6, "unbroken")
     assert unbroken.events == []
     assert_same_bits([job(rounds, "resumed") for rounds in (2, 3, 6)][-1].model, unbroken.model)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(120)
+def test_a_stuck_site_does_not_hold_back_the_other_sites_personal_models(caplog):
+    stuck = Scripted(swallow=lambda request: "task" in request and request["task"]["round"] > 0)
+    sites = [site("stuck", blobs(9), executor=stuck), site("b", blobs(9))]
+    run = train(sites, small_net(), rounds=2, algorithm=a.Ditto(), schedule=Buffered(1))
+    assert list(run.models) == ["b"]
+    assert "site 'stuck' did not answer" in caplog.text
