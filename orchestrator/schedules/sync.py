@@ -70,6 +70,9 @@ class Sync(Schedule):
         clients = len(tally.roster)
         count = min(clients, math.ceil(round(self.enough(clients) * (1 + self.extra), 6)))
         chosen = SELECTIONS[self.selection].choose(tally, count)
+        if all(tally.roster.size(client) == 0 for client in chosen):  # they would give no model
+            able = [client for member in tally.roster.members for client in member.with_samples]
+            chosen = [tally.generator("instead").choice(able), *chosen[1:]]
         return sorted(client for client in chosen if client not in tally.sent)
 
     def enough(self, clients: int) -> int:

@@ -214,3 +214,10 @@ def test_an_evaluation_that_fails_ends_the_run_only_if_it_fails_everywhere():
     assert run_with(4, 3).status == "finished"
     with pytest.raises(FedspanError, match=r"the evaluation of round \d failed"):
         run_with(3, 3)
+
+
+@pytest.mark.parametrize("selection", ["uniform", "oort"])
+def test_a_round_never_consists_of_empty_clients_alone(selection):
+    clients = [constant(1, 2), *[constant(1, 0)] * 9]
+    run = scalar_run([site("a", clients)], rounds=4, schedule=Sync(0.1, selection=selection))
+    assert [record["samples"] for record in run.history] == [2] * 4
