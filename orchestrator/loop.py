@@ -201,14 +201,17 @@ class Loop:
 
     def _with_best(self, state: State, record: Record, *, comparable: bool) -> State:
         """Track the lowest test loss, or the training loss of a run that evaluates nothing."""
-        if self._plan.patience is None:
-            return replace(state, best=None, best_round=0, best_loss=None, since_best=0)
         tested = self._plan.evaluate_every and (
             self._test or any(member.has_test_data for member in self._roster.members)
         )
-        if tested and not comparable:
+        metric = ("test_loss" if tested else "train_loss") if self._plan.patience else None
+        if metric != state.best_metric:  # a resumed run may watch another loss, or none
+            state = replace(
+                state, best=None, best_round=0, best_loss=None, best_metric=metric, since_best=0
+            )
+        if metric is None or (tested and not comparable):
             return state
-        loss = record.to_json()["test_loss" if tested else "train_loss"]
+        loss = record.to_json()[metric]
         if loss is not None and (state.best_loss is None or loss < state.best_loss):
             return replace(
                 state, best=state.model, best_round=state.round, best_loss=loss, since_best=0

@@ -24,6 +24,8 @@ class State:
     best: Stored | None = None
     best_round: int = 0
     best_loss: float | None = None
+    best_metric: str | None = None
+    """Which loss that is."""
     since_best: int = 0
     """Evaluations that have not beaten it."""
     groups: Mapping[str, Stored] = field(default_factory=dict)

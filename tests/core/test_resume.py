@@ -254,3 +254,15 @@ def test_a_round_that_is_done_again_with_other_bits_replaces_the_model_that_site
     run = train(where(), Scalar(), resume=True, **options)
     assert run.model.w.item() == (1 + 3) / 2 + 3
     assert [record["test_loss"] for record in run.history] == [2**2 / 2, 5**2 / 2]
+
+
+def test_patience_starts_over_when_a_resumed_run_watches_another_loss():
+    def go(rounds, every):
+        sites = [site("a", (constant(1, 2), constant(9, 2)))]  # the test loss is far higher
+        options = {"objective": half_square, "training": Training(lr=0.5), "patience": 2}
+        options |= {"evaluate_every": every, "out": "out", "resume": True}
+        return train(sites, Scalar(), rounds=rounds, **options)
+
+    go(2, None)
+    run = go(6, 1)
+    assert (run.status, run.model.w.item()) == ("finished", 1 - 0.5**6)
