@@ -22,6 +22,12 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(folder: Path) -> None:
+    """What `replacing` left behind when it was killed."""
+    for draft in folder.glob(f"*.{'[0-9a-f]' * 8}.draft"):
+        draft.unlink()
+
+
 def write_json(path: Path, value: object) -> None:
     with replacing(path) as file:
         file.write(json.dumps(value).encode())

@@ -12,11 +12,11 @@ from endpoint_functions.errors import FedspanError
 from orchestrator.cli.status import figures, resume_line
 from orchestrator.experiment import flags, schema
 from orchestrator.experiment.building import plan_of
-from orchestrator.experiment.files import SAVED, read_experiment, read_saved, saved_form
+from orchestrator.experiment.files import read_experiment, read_saved, saved_form
 from orchestrator.federation import Federation
 from orchestrator.launch import STILL_RUNNING
 from orchestrator.plan import Plan
-from orchestrator.runs.files import CHECKPOINT, MODEL, MODELS, read_info, read_json
+from orchestrator.runs.files import CHECKPOINT, EXPERIMENT, MODEL, MODELS, read_info, read_json
 from orchestrator.runs.folder import RunFolder, new_folder
 
 
@@ -66,7 +66,7 @@ class Session:
     def begin(self, out: Path) -> None:
         """Claim a folder for a new run, and leave in it what `resume` needs."""
         with contextlib.closing(RunFolder(out, resume=False)) as folder:
-            folder.write(SAVED, saved_form(self.table, self.directory), indent=1)
+            folder.write(EXPERIMENT, saved_form(self.table, self.directory), indent=1)
 
 
 def train(federation: Federation, plan: Plan, out: Path, *, resume: bool) -> None:

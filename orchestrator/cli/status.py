@@ -10,8 +10,7 @@ import typer
 
 from orchestrator.cli import options
 from orchestrator.cli.detaching import LOG
-from orchestrator.experiment.files import SAVED
-from orchestrator.runs.files import read_history
+from orchestrator.runs.files import EXPERIMENT, read_history
 from orchestrator.runs.liveness import UNDER_WAY, read_current_info, silence
 from orchestrator.runs.wording import duration, figure, saved, title
 
@@ -86,6 +85,6 @@ def figures(record: dict[str, Any]) -> str:
 
 def resume_line(folder: Path) -> str:
     kept = saved(len(read_history(folder)))
-    if not (folder / SAVED).exists():
+    if not (folder / EXPERIMENT).exists():
         return f"{kept}. Call train again with out={str(folder)!r}, resume=True"
     return f"{kept}. Continue with: fedspan resume {shlex.quote(str(folder))}"

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_functions.errors import FedspanError
-from orchestrator.runs.files import read_info, read_json
+from orchestrator.runs.files import EXPERIMENT, read_info, read_json
 
-SAVED = "experiment.json"
 SAVED_FORMAT = 1
 MOST_BYTES = 4 << 20
 
@@ -42,7 +41,7 @@ def saved_form(table: dict[str, Any], directory: Path) -> dict[str, Any]:
 def read_saved(run: Path) -> tuple[dict[str, Any], Path]:
     """The experiment that a run began with, flags included, and the folder that it ran in."""
     read_info(run)
-    path = run / SAVED
+    path = run / EXPERIMENT
     if not path.exists():
         raise FedspanError(
             f"{run} was started from Python, so only that code knows its model and data. "

@@ -11,12 +11,14 @@ from typing import Any
 
 import filelock
 
-from endpoint_functions.atomic import replacing
+from endpoint_functions.atomic import remove_drafts, replacing
 from endpoint_functions.errors import BadReplyError, FedspanError
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.tensors import Tensors, write_stream, write_tensors
 from orchestrator.runs.files import (
     CHECKPOINT,
+    CLIENTS,
+    EXPERIMENT,
     FORMAT,
     HISTORY,
     LOCK,
@@ -81,7 +83,7 @@ class RunFolder:
         path = self.path
         self.history = read_history(path)
         ours = (path / RUN).exists()
-        names = (MODEL, HISTORY, CHECKPOINT, "checkpoint", "incoming", MODELS)
+        names = (MODEL, HISTORY, CLIENTS, EXPERIMENT, CHECKPOINT, "checkpoint", "incoming", MODELS)
         foreign = not ours and any((path / name).exists() for name in names)
         # A start that failed before its first round holds nothing that could be lost.
         lost_checkpoint = ours and not (path / CHECKPOINT).exists() and (path / MODEL).exists()
@@ -104,8 +106,7 @@ class RunFolder:
             file.seek(0)
             self._history_end = file.truncate(sum(len(file.readline()) for _ in self.history))
         self.shelf.sweep()
-        for draft in path.glob("*.draft"):
-            draft.unlink()
+        remove_drafts(path)
 
     def describe(self, **facts: Any) -> None:
         self.info.update(facts)

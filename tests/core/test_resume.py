@@ -266,3 +266,14 @@ def test_patience_starts_over_when_a_resumed_run_watches_another_loss():
     go(2, None)
     run = go(6, 1)
     assert (run.status, run.model.w.item()) == ("finished", 1 - 0.5**6)
+
+
+@pytest.mark.parametrize("name", ["clients.json", "experiment.json", "history.jsonl"])
+def test_a_users_own_files_in_the_folder_are_left_alone(name, tmp_path):
+    for each in (name, "paper.draft"):
+        (tmp_path / each).write_text("{}")
+    with pytest.raises(FedspanError, match="would be overwritten"):
+        job(1, out=tmp_path)
+    (tmp_path / name).unlink()
+    job(1, out=tmp_path)
+    assert (tmp_path / "paper.draft").read_text() == "{}"
