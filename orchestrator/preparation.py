@@ -32,7 +32,7 @@ COLD_START_SECONDS = 120.0
 
 
 def await_sites(connection: Connection, schedule: Schedule, progress: Progress) -> None:
-    """Wait for every site, or for a quorum once the deadline has passed since the first."""
+    """Wait for every site, or for a quorum once the grace has passed since the first."""
     members = connection.roster.members
     needed = min(schedule.needed(len(connection.roster)), len(connection.roster))
     started = time.monotonic()
@@ -44,7 +44,7 @@ def await_sites(connection: Connection, schedule: Schedule, progress: Progress) 
 
     def keep_waiting() -> bool:
         if has_quorum():
-            return time.monotonic() < answered[0] + max(schedule.deadline, 10)
+            return time.monotonic() < answered[0] + max(schedule.grace, 10)
         return time.monotonic() < started + schedule.deadline + COLD_START_SECONDS
 
     for member, error in connection.survey(keep_waiting):

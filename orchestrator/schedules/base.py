@@ -58,6 +58,11 @@ class Schedule(ABC):
         """Whether a run may start without a site that cannot be reached."""
         return False
 
+    @property
+    def grace(self) -> float:
+        """Seconds that the start waits for the other sites, once enough have answered."""
+        return self.deadline
+
     @abstractmethod
     def pick(self, tally: Tally) -> Sequence[int]:
         """The clients to send work to now. It is asked again after every reply."""

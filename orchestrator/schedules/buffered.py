@@ -12,6 +12,8 @@ from endpoint_functions.wire.mean import Update, is_fractional, working_dtype
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.schedules.base import TWELVE_HOURS, Schedule, Tally
 
+GRACE_SECONDS = 300.0
+
 
 @dataclass(frozen=True)
 class Buffered(Schedule):
@@ -46,6 +48,14 @@ class Buffered(Schedule):
     @property
     def asynchronous(self) -> bool:
         return True
+
+    @property
+    def tolerates_absence(self) -> bool:
+        return True
+
+    @property
+    def grace(self) -> float:
+        return min(self.deadline, GRACE_SECONDS)
 
     def pick(self, tally: Tally) -> Sequence[int]:
         generator = tally.generator(tally.sent.total())

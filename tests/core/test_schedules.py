@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from orchestrator import FedspanError, Training
-from orchestrator.schedules import Buffered, Sync
+from orchestrator.schedules import Buffered, Sync, buffered
 from tests.core.toys import Counting, Scalar, constant, half_square
 from tests.faults import Scripted, is_training
 from tests.helpers import assert_same_bits, blobs, site, small_net, train
@@ -221,3 +221,13 @@ def test_a_round_never_consists_of_empty_clients_alone(selection):
     clients = [constant(1, 2), *[constant(1, 0)] * 9]
     run = scalar_run([site("a", clients)], rounds=4, schedule=Sync(0.1, selection=selection))
     assert [record["samples"] for record in run.history] == [2] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(120)
+def test_buffered_begins_without_a_site_that_is_still_queued(monkeypatch, caplog):
+    monkeypatch.setattr(buffered, "GRACE_SECONDS", 0)
+    queued = site("queued", constant(1, 2), executor=Scripted(swallow=lambda request: True))
+    run = scalar_run([queued, site("b", constant(1, 2))], rounds=2, schedule=Buffered(1))
+    assert [record["samples"] for record in run.history] == [2, 2]
+    assert "begins without" in caplog.text
