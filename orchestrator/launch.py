@@ -10,7 +10,7 @@ from pathlib import Path
 from endpoint_functions.errors import FedspanError
 from orchestrator.connection import Connection
 from orchestrator.loop import Loop
-from orchestrator.plan import Plan, refuse_changes
+from orchestrator.plan import Plan
 from orchestrator.preparation import await_sites, prepare, site_facts, write_clients
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.live import LiveView
@@ -18,6 +18,7 @@ from orchestrator.runs.progress import Progress, SiteStatus
 from orchestrator.runs.record import Record
 from orchestrator.runs.run import Run
 from orchestrator.runs.wording import saved
+from orchestrator.settings import refuse_changes, settings_of
 from orchestrator.site import Site
 from orchestrator.threads import torch_threads
 from orchestrator.transport.channel import Channel
@@ -41,11 +42,11 @@ class Launch:
     ) -> None:
         """Whatever can be refused without a site is refused here."""
         self._plan, self._channels = plan, channels
-        settings = plan.settings  # as they are now, though a callback may change them
+        self._settings = settings_of(plan)  # as they are now, though a callback may change them
         self._folder = folder = RunFolder(out, resume=resume)
         try:
             if folder.state:
-                refuse_changes(folder.info["settings"], settings)
+                refuse_changes(folder.info["settings"], self._settings)
             if len(folder.history) > plan.rounds:
                 raise FedspanError(
                     f"the run in {out} already has {len(folder.history)} rounds, more than the "
@@ -116,7 +117,7 @@ class Launch:
         if not folder.state:  # `fedspan clean` must find the sites of a run that never began
             folder.describe(sites=[site_facts(member) for member in connection.roster.members])
         await_sites(connection, plan.schedule, self.progress)
-        job = prepare(plan, connection, folder)
+        job = prepare(plan, self._settings, connection, folder)
         self._loop = loop = Loop(plan, job, connection, folder, self.progress)
         self.progress.status = "running"
         finished = loop.run()

@@ -1,15 +1,13 @@
 """What a run was asked to do, checked before anything is sent."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from endpoint_functions.checks import check_count, use_plain_numbers
 from endpoint_functions.data import Data
 from endpoint_functions.errors import FedspanError
-from endpoint_functions.job import digest
 from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.base import feeds_itself
 from endpoint_functions.training import Training
@@ -17,7 +15,6 @@ from endpoint_functions.wire.codecs import codecs_for
 from endpoint_functions.wire.messages import Json
 from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.schedules.base import Schedule
-from orchestrator.shipping import fingerprint
 from orchestrator.site import Site
 
 MOST_ROUNDS = 9_999_999
@@ -105,48 +102,3 @@ class Plan:
     def evaluates(self, round: int) -> bool:
         every = self.evaluate_every
         return bool(every and (round % every == 0 or round == self.rounds))
-
-    @cached_property
-    def settings(self) -> dict[str, str]:
-        """What decides the result, in words. A resumed run must have the same."""
-        settings = {
-            "model": fingerprint(self.model),
-            "algorithm": fingerprint(self.algorithm),
-            "schedule": fingerprint(self.schedule),
-            "objective": fingerprint(self.objective),
-            "compression": repr(self.compression),
-            "seed": repr(self.seed),
-            "test": _describe([self.test]) if self.test else "None",
-            "sites": repr([site.name for site in self.sites]),
-            **{f"training.{key}": fingerprint(each) for key, each in vars(self.training).items()},
-        }
-        for site in self.sites:
-            settings[f"site {site.name}: data"] = _describe(site._clients)
-            own = vars(self.training._overridden(site.training))
-            for key, each in own.items():
-                if (described := fingerprint(each)) != settings[f"training.{key}"]:
-                    settings[f"site {site.name}: training.{key}"] = described
-        # These change how fast a round is, not what it gives.
-        free = ("eval_batch_size", "evaluate_local", "compile")
-        return {key: each for key, each in settings.items() if not key.endswith(free)}
-
-
-def _describe(clients: Sequence[Data]) -> str:
-    sources = {id(each._recipe): each._recipe.source for each in clients if not each._holds_samples}
-    code = [fingerprint(source) for source in sources.values() if callable(source)]
-    more = f" and {len(clients) - 1} more" * (len(clients) > 1)
-    return f"{clients[0]!r}{more} #{digest(clients, code)[:8]}"
-
-
-def refuse_changes(saved: Mapping[str, str], now: Mapping[str, str]) -> None:
-    changes = [
-        f"{key} was {saved.get(key, 'not set')} and is now {now.get(key, 'not set')}"
-        for key in {**saved, **now}
-        # A setting that a later fedspan adds is not in older runs, and is no change.
-        if saved.get(key) != now.get(key) and (key in saved or key.startswith("site "))
-    ]
-    if changes:
-        raise FedspanError(
-            f"this run cannot be resumed with other settings: {'; '.join(changes)}. "
-            "Put them back, or start a new run from this one's model"
-        )

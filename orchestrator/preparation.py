@@ -16,7 +16,7 @@ from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.partition import Partition
 from orchestrator.building import build
 from orchestrator.connection import Connection, OfflineError, shelve_weights, space_needed
-from orchestrator.plan import Plan, refuse_changes
+from orchestrator.plan import Plan
 from orchestrator.replies import SiteError, failure_of
 from orchestrator.roster import Member, Roster
 from orchestrator.runs.files import CLIENTS, read_json
@@ -26,6 +26,7 @@ from orchestrator.runs.state import State
 from orchestrator.runs.wording import size
 from orchestrator.schedules.base import Schedule
 from orchestrator.server import has_personal_models
+from orchestrator.settings import describe_tensors, refuse_changes
 
 COLD_START_SECONDS = 120.0
 """However short the deadline of a round, workers get this long to start and open their data."""
@@ -69,7 +70,7 @@ def await_sites(connection: Connection, schedule: Schedule, progress: Progress) 
         raise FedspanError("no site has a training sample. Check each site's data")
 
 
-def prepare(plan: Plan, connection: Connection, folder: RunFolder) -> Job:
+def prepare(plan: Plan, settings: Json, connection: Connection, folder: RunFolder) -> Job:
     """Build the model and give the sites the job. A new run gets its first checkpoint."""
     members = connection.roster.members
     schema = folder.info["schema"] if folder.state else connection.agree(plan.model)
@@ -83,7 +84,7 @@ def prepare(plan: Plan, connection: Connection, folder: RunFolder) -> Job:
             "Leave it out, and each client is evaluated on its own held-out data"
         )
     job = Job(model, partition, plan.algorithm.learner, schema, plan.seed)
-    facts = {"tensors": digest(partition)} | {
+    facts = {"tensors": describe_tensors(partition)} | {
         f"{m.label}: samples": f"{sum(m.survey.train)} #{digest(m.survey.train)[:8]}"
         for m in members
         if m.survey
@@ -103,7 +104,7 @@ def prepare(plan: Plan, connection: Connection, folder: RunFolder) -> Job:
     folder.describe(
         status="running",
         error=None,
-        settings=plan.settings,
+        settings=settings,
         facts=facts,
         model=asdict(plan.model) if isinstance(plan.model, Model) else None,
         objective=name_of(plan.objective),

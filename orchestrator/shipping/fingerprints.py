@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
@@ -22,6 +23,7 @@ from orchestrator.shipping.modules import is_users
 _LONGEST = 200
 _DEEPEST = 40
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, enum.Enum, np.generic)
+_SETTINGS = (*_PLAIN, FunctionType, Tensor)
 
 
 def fingerprint(value: object) -> str:
@@ -93,9 +95,22 @@ def _code_of(value: FunctionType | type) -> list[object]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
             # A captured list or dict is usually a log, which changes without being a setting.
-            if isinstance(cell.cell_contents, (*_PLAIN, FunctionType, Tensor)):
+            if isinstance(cell.cell_contents, _SETTINGS):
                 captured.append(cell.cell_contents)
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, captured]
+    scope = function.__globals__
+    used = {name: scope[name] for name in _globals_read(function.__code__) & scope.keys()}
+    kept = {name: each for name, each in used.items() if isinstance(each, (*_SETTINGS, type))}
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, captured, kept]
+
+
+def _globals_read(code: CodeType) -> set[str]:
+    """Less those that it also writes, which are counters or caches."""
+    inner = (_globals_read(each) for each in code.co_consts if isinstance(each, CodeType))
+    read, written = (
+        {each.argval for each in dis.get_instructions(code) if each.opname == operation}
+        for operation in ("LOAD_GLOBAL", "STORE_GLOBAL")
+    )
+    return read.union(*inner) - written
 
 
 def _settings_of(value: Any) -> dict[str, object]:
@@ -110,8 +125,7 @@ def _settings_of(value: Any) -> dict[str, object]:
         for name, item in {**settings, **value._parameters, **value._buffers}.items():
             settings[name] = _outline(item) if isinstance(item, Tensor) and not is_loss else item
         return {**settings, **value._modules}
-    empty = object.__repr__(value), f"{type(value).__name__}()"
-    if not settings and (text := repr(value)) not in empty:
+    if not settings and (text := repr(value)) != object.__repr__(value):
         return {"repr": re.sub(r"0x[0-9a-fA-F]+", "", text)}
     return settings
 

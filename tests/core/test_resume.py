@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Federation, FedspanError, Run, Training
-from orchestrator.algorithms import LOSP, CoBo
+from orchestrator.algorithms import LOSP, CoBo, FedProx
 from orchestrator.schedules import Buffered, Sync
 from tests.core.kills import kill_and_resume
 from tests.core.toys import Counting, Scalar, constant, half_square
@@ -58,7 +58,8 @@ def test_a_buffered_run_resumes_with_its_client_state():
     [
         (lambda: {"training": Training(lr=0.5)}, "training.lr was 0.01 and is now 0.5"),
         (lambda: {"seed": 1}, "seed was 0 and is now 1"),
-        (lambda: {"schedule": Sync(0.5)}, "schedule was"),
+        (lambda: {"schedule": Sync(0.5)}, "schedule.fraction was 1.0 and is now 0.5"),
+        (lambda: {"schedule": Buffered(2)}, r": schedule was Sync and is now Buffered\. Put"),
         (lambda: {"model": small_net(batch_norm=True)}, "model was"),
         (lambda: {"where": sites()[:1]}, "sites was"),
         (lambda: {"where": sites(count=31)}, "site 'a': samples was 51"),
@@ -277,3 +278,27 @@ def test_a_users_own_files_in_the_folder_are_left_alone(name, tmp_path):
     (tmp_path / name).unlink()
     job(1, out=tmp_path)
     assert (tmp_path / "paper.draft").read_text() == "{}"
+
+
+def test_a_changed_global_or_helper_of_the_users_code_is_refused():
+    cell = {"__name__": "__main__"}
+    source = "RATE = {}\ndef scale(): return {}\ndef lr(round): return RATE * scale()"
+
+    def go(rounds, *values):
+        exec(source.format(*values), cell)
+        return job(rounds, training=Training(lr=cell["lr"]), out="out", resume=True)
+
+    go(1, 0.1, 1)
+    for values in ((0.2, 1), (0.1, 2)):
+        with pytest.raises(FedspanError, match=r"training\.lr was"):
+            go(2, *values)
+    assert len(go(2, 0.1, 1).history) == 2
+
+
+def test_an_option_that_a_later_release_adds_is_no_change():
+    later = FedProx(0.1)
+    later.added, later.learner.renamed = True, True
+    job(1, algorithm=FedProx(0.1), out="out")
+    with pytest.raises(FedspanError, match=r"algorithm\.mu was 0\.1 and is now 0\.2"):
+        job(2, algorithm=FedProx(0.2), out="out", resume=True)
+    assert len(job(2, algorithm=later, out="out", resume=True).history) == 2
