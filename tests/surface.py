@@ -3,11 +3,14 @@
 python -m tests.surface > tests/surface.txt
 """
 
+import dis
 import inspect
 
 import typer
 
 import orchestrator
+from endpoint_functions.fit import Fit
+from endpoint_functions.weights import Applied
 from orchestrator import algorithms, schedules
 from orchestrator.check import Check
 from orchestrator.cli import app
@@ -15,7 +18,7 @@ from orchestrator.experiment.schema import Experiment, SiteTable, Source
 from orchestrator.handle import Handle
 
 # These are handed to users, who never build one.
-RECEIVED = {"Check", "Client", "Handle", "Round", "Run", "Setup"}
+RECEIVED = {"Applied", "Check", "Client", "Fit", "Handle", "Round", "Run", "Setup"}
 
 
 def parameters(name, function):
@@ -31,7 +34,9 @@ def members(name, kind):
     if name not in RECEIVED and not issubclass(kind, Exception):
         yield from parameters(name, kind)
     yield name
-    fields = getattr(kind, "__dataclass_fields__", {})
+    setting = dis.get_instructions(kind.__init__) if inspect.isfunction(kind.__init__) else ()
+    fields = {each.argval for each in setting if each.opname == "STORE_ATTR"}
+    fields |= {*getattr(kind, "__dataclass_fields__", ())}
     # How a schedule or a built-in algorithm talks to the loop is not a user's concern.
     internal = "schedules" in kind.__module__ or kind in algorithms.ALGORITHMS.values()
     for member in (each for each in {*fields, *(() if internal else vars(kind))} if each[0] != "_"):
@@ -52,10 +57,12 @@ def surface():
     modules = orchestrator, algorithms, schedules
     named = {name: getattr(module, name) for module in modules for name in module.__all__}
     lines = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
-    for name, value in {**named, "Check": Check, "Handle": Handle}.items():
+    named |= {each.__name__: each for each in (Applied, Check, Fit, Handle)}
+    for name, value in named.items():
         lines.update((members if inspect.isclass(value) else parameters)(name, value))
     for table in (Experiment, SiteTable, Source):
         lines.update(f"[{table.__name__}] {key}" for key in table.model_fields)
+    lines.add(f"Sync.asynchronous is {schedules.Sync().asynchronous}")
     return lines | set(flags("fedspan", typer.main.get_command(app)))
 
 

@@ -21,6 +21,7 @@ def test_examples_run(page, tmp_path):
         exec(compile(example, page.name, "exec"), namespace)
     trained = [run.history for run in namespace.values() if type(run).__name__ == "Run"]
     assert all(trained)
+    assert trained or "run = " not in "".join(examples(page))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -159,36 +159,38 @@ def test_a_task_lost_without_a_word_is_sent_again(monkeypatch):
     assert "lost the task" in run.events[0]["message"]
 
 
+@pytest.mark.slow
 def test_a_slow_task_is_not_mistaken_for_a_lost_one(monkeypatch):
-    monkeypatch.setattr(line, "FIRST_PROBE_SECONDS", 0.3)
+    monkeypatch.setattr(line, "FIRST_PROBE_SECONDS", 2)
     executor = Scripted(workers=2)
     scalar_run(
         [site("a", constant(1, 4), executor=executor)],
-        training=Training(loop=lambda *_: time.sleep(1)),
+        training=Training(loop=lambda *_: time.sleep(4)),
     )
     assert executor.count("probe") >= 1
     assert executor.count("train") == 1
 
 
+@pytest.mark.slow
 def test_a_late_reply_never_counts_and_the_site_rejoins(caplog):
     def script(request, run):
-        time.sleep(1.4 if is_training(request, 1) else 0)
+        while is_training(request, 1) and late.count("train") < 2:
+            time.sleep(0.01)
         return run(request)
 
-    schedule = Sync(quorum=1, deadline=1)
-    run = scalar_run(
-        three_sites(Scripted(script)), rounds=2, schedule=schedule, algorithm=Counting()
-    )
+    late, schedule = Scripted(script), Sync(quorum=1, deadline=3)
+    run = scalar_run(three_sites(late), rounds=2, schedule=schedule, algorithm=Counting())
     assert [(r["who"], r["turns"]) for r in run.history] == [([0, 2], 2), ([0, 1, 2], 5)]
     assert [event["kind"] for event in run.events] == ["absent"]
-    assert "site 'odd' did not answer within 1 s" in caplog.text
+    assert "site 'odd' did not answer within 3 s" in caplog.text
 
 
+@pytest.mark.slow
 def test_below_quorum_the_run_stops_with_its_checkpoint_whole():
     silent = Scripted(swallow=lambda request: is_training(request, 2))
     options = {"rounds": 3, "out": "out", "training": Training(lr=0.5)}
     with pytest.raises(FedspanError, match=r"(?s)2 of the 3.*site 'odd' did not answer"):
-        scalar_run(three_sites(silent), schedule=Sync(quorum=3, deadline=1), **options)
+        scalar_run(three_sites(silent), schedule=Sync(quorum=3, deadline=3), **options)
     stopped = Run.load("out", Scalar)
     assert (stopped.status, len(stopped.history)) == ("failed", 1)
     assert stopped.model.w.item() == pytest.approx(104 / 6)

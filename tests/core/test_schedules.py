@@ -97,7 +97,7 @@ def in_order(names):
             if is_training(request):
                 with turn:
                     turn.wait_for(lambda: not order or order[0] == name, timeout=20)
-                    time.sleep(0.1)
+                    time.sleep(0.3)
                     del order[:1]
                     turn.notify_all()
             return answer
