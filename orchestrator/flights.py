@@ -120,7 +120,8 @@ class Dispatcher:
         if order.compression and not order.single:
             # The site's residual follows from its last task, whichever clients that was for.
             before = set(builds_on.values())
-            builds_on |= {member.owner: flight for flight in before}
+            for flight in before:
+                builds_on[member.owner] = flight
             residual = assign(member.owner, Errand())
         setup = {"site": member.setup, **self.setup}
         own = [blob for _, errand in work for blob in errand.groups.values()]
