@@ -367,9 +367,9 @@ def test_losp_goes_on_without_a_site_that_breaks():
 @pytest.mark.slow
 def test_losp_with_few_clients_a_round_and_compression_loses_no_work_and_resumes_exactly():
     def job(rounds, out):
-        data = [blobs(20 + 4 * seed, seed) for seed in range(7)]
-        sites = [site("a", data[:4]), site("b", data[4:6]), site("c", data[6])]
-        options = {"schedule": Sync(0.4), "compression": "int8", "out": out, "resume": True}
+        data = [blobs(20 + 4 * seed, seed) for seed in range(13)]
+        sites = [site("a", data[:10]), site("b", data[10:12]), site("c", data[12])]
+        options = {"schedule": Sync(0.25), "compression": "int8", "out": out, "resume": True}
         return train(sites, small_net(), rounds=rounds, algorithm=a.LOSP(), **options)
 
     unbroken = job(6, "unbroken")
