@@ -55,11 +55,11 @@ def await_sites(connection: Connection, schedule: Schedule, progress: Progress) 
             raise error
         if error:
             absent[member] = error
-        elif member.hello:
+        elif member.hello and member.survey:
             answered.append(time.monotonic())
             status.state, status.device = "done", member.hello.device
-            if member.hello.problem:
-                log.warning("%s: %s", member.label, member.hello.problem)
+            for text in filter(None, [member.hello.problem, *member.survey.guesses]):
+                log.warning("%s: %s", member.label, text)
     slow = "has not answered, and may be queued. Look at it with `fedspan check`"
     missing = [absent.get(m) or SiteError(f"{m.label} {slow}") for m in members if not m.survey]
     if not has_quorum():

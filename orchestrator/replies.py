@@ -101,6 +101,7 @@ class Survey(Strict, frozen=True):
     test: list[Samples]
     summary: dict[str, Any]
     labels: list[dict[Text, Samples]]
+    guesses: Annotated[list[Text], Field(max_length=20)]
 
 
 class Offer(Strict, frozen=True):

@@ -35,6 +35,7 @@ class Opened:
             whole, own_test = readers.read(replace(request, source=recipe.test))
             test = whole if own_test is None else own_test
         request.refuse_unused()
+        self.guesses = request.guesses
         self.test = self.train if test is None else test
         if test is not None:
             self.whole = np.arange(len(self.train)), np.arange(len(test))

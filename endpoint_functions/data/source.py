@@ -163,6 +163,7 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
     grouping: tuple[str, ...] = ()  # folded names of columns for `Source.columns`; never inputs
     asked: set[str] = field(default_factory=set)
+    guesses: list[str] = field(default_factory=list)  # what a reader chose that the user must know
 
     @property
     def path(self) -> Path:

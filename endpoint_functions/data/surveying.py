@@ -16,6 +16,7 @@ from endpoint_functions.models import needs
 from endpoint_functions.objectives import Objective
 
 MOST_CLIENTS_LISTED = 1000
+MOST_GUESSES = 5
 _MALFORMED = (
     AttributeError,
     IndexError,
@@ -35,8 +36,10 @@ def survey(clients: Sequence[Data], objective: Objective) -> Json:
     train, test = [0] * len(clients), [0] * len(clients)
     labels: list[dict[str, int]] = [{} for _ in clients[:MOST_CLIENTS_LISTED]]
     summary: Json = {}
+    guesses: dict[str, None] = {}
     for positions in by_source.values():
         source = opened(clients[positions[0]], objective)
+        guesses |= dict.fromkeys(source.guesses)
         used = np.zeros(len(source.train), bool)
         for position in positions:
             rows, test_rows = source.rows(clients[position])
@@ -53,8 +56,8 @@ def survey(clients: Sequence[Data], objective: Objective) -> Json:
                 f"{clients[positions[0]]!r} does not match its test data or the site's other "
                 f"clients in {error}. Make the files or the Data options alike."
             ) from error
-    listed = labels if any(labels) else []
-    return {"train": train, "test": test, "summary": summary, "labels": listed}
+    listed, told = labels if any(labels) else [], list(guesses)[:MOST_GUESSES]
+    return {"train": train, "test": test, "summary": summary, "labels": listed, "guesses": told}
 
 
 def agree(summaries: Mapping[str, Json], objective: Objective, model: object) -> Json:

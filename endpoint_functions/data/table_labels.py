@@ -44,12 +44,12 @@ class TableLabels:
         self, first: Chunk, request: Request, taken: Iterable[str] = (), all_flags: bool = False
     ) -> None:
         """With `all_flags`, tags that no option names are all the columns of 0s and 1s."""
-        self.request, taken = request, list(taken)
+        self.request, self.file, taken = request, first.file, list(taken)
         named = [fold(name) for name in request.names("label")]
         tagged = [
             name for name in _TAG_COLUMNS if name in first.columns and request.target == "tags"
         ]
-        self.columns = named or tagged[:1] or [label_column(first, taken)]
+        self.columns = named or tagged[:1] or [label_column(first, request, taken)]
         cells = first.column(self.columns[0])
         self.target = request.target or ("values" if _has_fractions(cells) else "classes")
         self.flags = self.target == "tags" and (len(named) > 1 or _are_flags(cells))
@@ -88,6 +88,9 @@ class TableLabels:
             return Values(np.frombuffer(self.values).reshape(-1, len(self.columns)), self.request)
         if self.target == "tags":
             return Tags(self.names.coded(), np.cumsum(self.counts), self.request)
+        seen = list(self.names.seen)
+        if len(seen) > max(50, len(self.names.codes) // 2) and holds_numbers(seen):
+            self._refuse_measurements()
         return Classes(self.names.coded(), self.request)
 
     def _add_values(self, chunk: Chunk, numbers: Numbers) -> None:
@@ -109,12 +112,17 @@ class TableLabels:
             if cell.startswith("[") and isinstance(cells[written.index(cell)], list):
                 cause = 'this is a list of labels. Use objective="multilabel".'
                 raise chunk.error(written.index(cell), name, cause)
-        if len(spelled) > 20 and _has_fractions(cells) and not self.request.option("classes"):
-            raise FedspanError(
-                f"{chunk.file}, column {name!r}: the labels are measurements, not classes. Use "
-                'objective="regression", or name another column with Data(label=...).'
-            )
+        if len(spelled) > 20 and _has_fractions(cells):
+            self._refuse_measurements()
         self.names.extend(map(spelled.__getitem__, written))
+
+    def _refuse_measurements(self) -> None:
+        if not self.request.option("classes"):
+            raise FedspanError(
+                f"{self.file}, column {self.columns[0]!r}: the labels look like measurements. Use "
+                'objective="regression", or name another column with Data(label=...). If they '
+                "are classes, list them in Data(classes=[...])."
+            )
 
     def _listed(self, chunk: Chunk) -> list[list[str]]:
         return list(map(tag_names, chunk.column(self.columns[0])))

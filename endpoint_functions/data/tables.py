@@ -66,12 +66,17 @@ def chunks(path: Path, request: Request | None = None, quoted: bool = True) -> I
         raise FedspanError(f"{path} has no rows of data.")
 
 
-def label_column(chunk: Chunk, taken: Iterable[str] = ()) -> str:
+def label_column(chunk: Chunk, request: Request, taken: Iterable[str]) -> str:
     """The default: the column named label or target, else the last that has no other use."""
     free = [name for name in chunk.columns if name not in set(taken)]
     named = [name for name in free if name in ("label", "labels", "target", "targets")]
     if len(named) > 1 or not free:
         raise FedspanError(f"which column of {chunk.file} is the label? Name it: Data(label=...).")
+    if not named and len(free) > 1:
+        request.guesses.append(
+            f"the label is the last column, {free[-1]!r}. Confirm it, or name another, with "
+            "Data(label=...) or --label"
+        )
     return (named or free)[-1]
 
 

@@ -142,6 +142,7 @@ class _Probe:
             own = data.agree({member.label: survey.summary}, self._connection.objective, None)
         held = dict.fromkeys(name for counts in survey.labels for name in counts)
         row.shape, row.classes = own.get("shape"), sorted(held) or own.get("classes")
+        row.warnings += survey.guesses
         if empty := survey.train.count(0):
             row.warnings.append(
                 f"{empty:,} of its {row.clients:,} clients hold no training sample, and add "

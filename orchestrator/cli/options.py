@@ -18,8 +18,13 @@ File = Annotated[
 ]
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
 
-Source = Annotated[str | None, _option("A data set's name, a path at the sites, or file.py:name.")]
-Root = Annotated[str | None, _option("The folder that holds data sets, at the sites.")]
+Source = Annotated[
+    list[str] | None,
+    _option("A data set's name, a path at the sites, or file.py:name. Once, or once a site."),
+]
+# A list, so that one for each site is refused, where the last would silently serve for all.
+Root = Annotated[list[str] | None, _option("The folder that holds data sets, at the sites.")]
+Label = Annotated[str | None, _option("The column of a table to predict.")]
 Clients = Annotated[int | None, _option("How many clients to divide the data between.")]
 Partition = Annotated[
     str | None, _option("iid, dirichlet:A, classes:K, shards:K, quantity:A or column:NAME.")

@@ -10,6 +10,7 @@ def run(
     file: options.File = None,
     data: options.Source = None,
     root: options.Root = None,
+    label: options.Label = None,
     clients: options.Clients = None,
     partition: options.Partition = None,
     endpoints: options.Endpoints = None,

@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from endpoint_functions.errors import FedspanError
+from endpoint_functions.models import Model
 from orchestrator.cli.status import figures, resume_line
 from orchestrator.experiment import flags, schema
 from orchestrator.experiment.building import plan_of
@@ -16,8 +17,19 @@ from orchestrator.experiment.files import read_experiment, read_saved, saved_for
 from orchestrator.federation import Federation
 from orchestrator.launch import STILL_RUNNING
 from orchestrator.plan import Plan
-from orchestrator.runs.files import CHECKPOINT, EXPERIMENT, MODEL, MODELS, read_info, read_json
+from orchestrator.runs.files import (
+    CHECKPOINT,
+    EXPERIMENT,
+    MODEL,
+    MODELS,
+    read_history,
+    read_info,
+    read_json,
+)
 from orchestrator.runs.folder import RunFolder, new_folder
+from orchestrator.runs.wording import counted, printable
+
+MOST_SOURCES_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -71,11 +83,14 @@ class Session:
 
 def train(federation: Federation, plan: Plan, out: Path, *, resume: bool) -> None:
     arguments = {name: value for name, value in vars(plan).items() if name != "sites"}
+    typer.echo(_opening(plan), err=True)
+    if resume and len(read_history(out)) == plan.rounds:
+        typer.echo("The run has all its rounds. To add more, give --rounds", err=True)
     try:
         run = federation.train(**arguments, out=out, resume=resume)
     except KeyboardInterrupt as interrupt:
         _, running, sites = str(interrupt).partition(STILL_RUNNING)
-        typer.echo(f"\nfedspan: interrupted. {resume_line(out)}{running}{sites}", err=True)
+        typer.echo(f"\nfedspan: interrupted.{running}{sites} {resume_line(out)}", err=True)
         raise typer.Exit(130) from None
     except FedspanError as error:
         if read_info(out)["status"] == "failed" and (out / MODEL).exists():
@@ -88,6 +103,20 @@ def train(federation: Federation, plan: Plan, out: Path, *, resume: bool) -> Non
         if (out / MODELS).exists():
             typer.echo(f"The clients' own models are in {out / MODELS}")
         typer.echo(figures(run.history[kept - 1]))
+
+
+def _opening(plan: Plan) -> str:
+    """What the defaults and flags came to."""
+    clients = [client for site in plan.sites for client in site._clients]
+    sources = list(dict.fromkeys(client._recipe.arguments for client in clients))
+    data = "; ".join(sources[:MOST_SOURCES_NAMED] + ["..."] * (len(sources) > MOST_SOURCES_NAMED))
+    model, training = plan.model, plan.training
+    name = model.name if isinstance(model, Model) else getattr(model, "__name__", "your model")
+    return printable(
+        f"data: {data} ({counted(len(clients), 'client')} at {counted(len(plan.sites), 'site')})\n"
+        f"training {name} with {type(plan.algorithm).__name__}, "
+        f"lr {training.rate(1):g}, batch size {training.batch_size}"
+    )
 
 
 @contextlib.contextmanager

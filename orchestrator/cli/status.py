@@ -10,7 +10,7 @@ import typer
 
 from orchestrator.cli import options
 from orchestrator.cli.detaching import LOG
-from orchestrator.runs.files import EXPERIMENT, read_history
+from orchestrator.runs.files import EXPERIMENT, read_history, read_info
 from orchestrator.runs.liveness import UNDER_WAY, read_current_info, silence
 from orchestrator.runs.wording import duration, figure, saved, title
 
@@ -84,7 +84,13 @@ def figures(record: dict[str, Any]) -> str:
 
 
 def resume_line(folder: Path) -> str:
-    kept = saved(len(read_history(folder)))
+    """It ends with the command, so that that can be copied."""
+    rounds = len(read_history(folder))
+    how = f"fedspan resume {shlex.quote(str(folder))}"
     if not (folder / EXPERIMENT).exists():
-        return f"{kept}. Call train again with out={str(folder)!r}, resume=True"
-    return f"{kept}. Continue with: fedspan resume {shlex.quote(str(folder))}"
+        how = f"train(..., out={str(folder)!r}, resume=True)"
+    if read_info(folder)["status"] != "failed":
+        return f"{saved(rounds)}. Continue with: {how}"
+    if not rounds:
+        return "Nothing was trained. Mend the cause, and run again"
+    return f"{saved(rounds)}. If the fix changes no setting, continue with: {how}"

@@ -20,8 +20,9 @@ LOCAL_SITE = "local"
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    data: str | None = None
-    root: str | None = None
+    data: Sequence[str] | None = None
+    root: Sequence[str] | None = None
+    label: str | None = None
     clients: int | None = None
     partition: str | None = None
     endpoints: Sequence[str] | None = None
@@ -46,8 +47,8 @@ def apply(flags: Flags, file: dict[str, Any] | None, directory: Path) -> dict[st
         table["sites"] = _sites_at(flags.endpoints, table["sites"])
     local = not any(site.get("endpoint") for site in table["sites"])
     _apply_data(flags, table, directory, local=local)
-    if file is None:
-        (shared,) = table["data"]
+    if file is None and len(table["data"]) == 1:
+        shared = table["data"][0]
         # A path at each endpoint is that site's own data, and a share of it would waste the rest.
         if local or named.knows(shared["source"]):
             shared.setdefault("clients", max(CLIENTS_WITHOUT_A_FILE, len(table["sites"])))
@@ -90,17 +91,26 @@ def _apply_data(flags: Flags, table: dict[str, Any], directory: Path, *, local: 
     holders = [each for each in (table, *table["sites"]) if "data" in each]
     for holder in holders:
         holder["data"] = as_sources(holder["data"])
-    if flags.data is not None:
+    if flags.data:
+        _check_pairing(len(flags.data), len(table["sites"]))
         shared = table.get("data", [])
-        source = _from_here(flags.data, directory, is_path=local and not named.knows(flags.data))
-        table["data"] = [{**(shared[0] if len(shared) == 1 else {}), "source": source}]
+        options = shared[0] if len(shared) == 1 else {}
+        paths = (_from_here(s, directory, is_path=local and not named.knows(s)) for s in flags.data)
+        table["data"] = [{**options, "source": path} for path in paths]
         for site in table["sites"]:
             site.pop("data", None)
         holders = [table]
-    if flags.root is not None:
-        root = str(Path(flags.root).expanduser().absolute()) if local else flags.root
-        for source_table in (each for holder in holders for each in holder["data"]):
-            source_table["root"] = root
+    everywhere = _given(flags, "label")
+    if flags.root:
+        root, *others = dict.fromkeys(flags.root)
+        if others:
+            raise FedspanError(
+                "--root is one folder for all sites. Give each site its own with `fedspan endpoint "
+                "register NAME --data-root DIR`, or under [[sites]] in an experiment file"
+            )
+        everywhere["root"] = str(Path(root).expanduser().absolute()) if local else root
+    for source in (each for holder in holders for each in holder["data"]):
+        source |= everywhere
     if split := _given(flags, "clients", "partition"):
         if len(table.get("data", ())) != 1:
             raise FedspanError(
@@ -111,6 +121,14 @@ def _apply_data(flags: Flags, table: dict[str, Any], directory: Path, *, local: 
         if scheme == "mapping":
             split["partition"] = f"mapping:{_from_here(file, directory, is_path=local)}"
         table["data"][0] |= split
+
+
+def _check_pairing(sources: int, sites: int) -> None:
+    if sources > 1 and sites > 1 and sources != sites:
+        raise FedspanError(
+            f"--data is given {sources} times for {sites} sites. Give it once for all of them, "
+            "or once for each, in their order"
+        )
 
 
 def _from_here(value: str, directory: Path, *, is_path: bool) -> str:

@@ -28,7 +28,9 @@ def read_json(path: Path) -> Any:
 
 def read_info(folder: Path) -> dict[str, Any]:
     if not (folder / RUN).is_file():
-        raise FedspanError(f"{folder} is not a run folder: it has no {RUN}. Check the path")
+        inner = max(folder.glob(f"*/{RUN}"), default=None)
+        advice = f"It holds runs, such as {inner.parent}" if inner else "Check the path"
+        raise FedspanError(f"{folder} is not a run folder: it has no {RUN}. {advice}")
     info = read_json(folder / RUN)
     if not isinstance(info, dict) or not isinstance(info.get("format"), int):
         raise FedspanError(f"{folder / RUN} was not written by fedspan. Choose another folder")

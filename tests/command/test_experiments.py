@@ -83,7 +83,7 @@ def test_flags_override_the_file():
         training = { steps = 5, momentum = 0.9, lr = 1 }
     """
     built = plan(
-        text, data="digits", clients=4, partition="shards:2", algorithm="fedadam", model="cnn",
+        text, data=["digits"], clients=4, partition="shards:2", algorithm="fedadam", model="cnn",
         rounds=2, epochs=3, batch_size=8, lr=0.2, compression="none", seed=5,
         assignments=["algorithm.server_lr=0.7", "sites.local.workers=1", "schedule.quorum=2"],
     )  # fmt: skip
@@ -96,13 +96,13 @@ def test_flags_override_the_file():
 
 
 def test_endpoints_share_the_clients():
-    a, b = plan(data="MNIST", root="~/at/site", clients=5, endpoints=[A, B]).sites
+    a, b = plan(data=["MNIST"], root=["~/at/site"], clients=5, endpoints=[A, B]).sites
     parts = Data("MNIST", root="~/at/site").split(5)
     assert (a.endpoint, a.data, b.endpoint, b.data) == (A, parts[:2], B, parts[2:])
 
 
 def test_a_path_at_each_endpoint_is_used_whole():
-    assert [s.data for s in plan(data="/xrays", endpoints=[A, B]).sites] == [Data("/xrays")] * 2
+    assert [s.data for s in plan(data=["/xrays"], endpoints=[A, B]).sites] == [Data("/xrays")] * 2
 
 
 def test_an_endpoint_flag_picks_a_site_of_the_file():
@@ -293,3 +293,14 @@ def test_an_algorithms_rate_may_be_a_function_in_a_file():
         'data = "digits"\nalgorithm = { name = "fedadam", server_lr = "rates.py:halving" }'
     )
     assert built.algorithm.server_lr(3) == 0.125
+
+
+def test_data_may_be_given_once_for_each_site():
+    a, b = plan(endpoints=[A, B], data=["/a.csv", "/b.csv"], label="y").sites
+    assert (a.data, b.data) == (Data("/a.csv", label="y"), Data("/b.csv", label="y"))
+    [here] = plan(data=["a.csv", "b.csv"]).sites
+    assert here.data == [Data("a.csv"), Data("b.csv")]
+    with pytest.raises(FedspanError, match="3 times for 2 sites"):
+        plan(endpoints=[A, B], data=["/a", "/b", "/c"])
+    with pytest.raises(FedspanError, match="--data-root"):
+        plan(endpoints=[A, B], data=["MNIST"], root=["/a", "/b"])

@@ -218,3 +218,17 @@ def test_an_interrupt_names_the_folder_to_resume(number):
     said = Path("log").read_text()
     assert f"fedspan resume '{run}'" in said and "Traceback" not in said
     assert "interrupted" in spawn("status", run).stdout
+
+
+def test_a_run_says_what_it_trains_and_which_label_it_guessed(fedspan):
+    write("visits.csv", "age,outcome,smoker\n" + "30,ill,0\n40,well,1\n" * 10)
+    file = experiment('data = "visits.csv"\nrounds = 1')
+    assert "the label is the last column, 'smoker'" in fedspan("check", file).out
+    said = fedspan("run", file, "--label", "outcome", "--lr", 0.5, "--out", "run").err
+    assert said.startswith(
+        "data: 'visits.csv', label='outcome' (1 client at 1 site)\n"
+        "training mlp with FedAvg, lr 0.5, batch size 32\n"
+    )
+    assert Run.load("run").schema["classes"] == ["ill", "well"]
+    assert "has all its rounds" in fedspan("resume", "run").err
+    assert f"It holds runs, such as {Path.cwd() / 'run'}" in fedspan("status", ".", status=1).err

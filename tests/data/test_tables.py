@@ -148,6 +148,7 @@ BROKEN = [
     ("a.csv", "who,y\n" + "".join(f"SECRET{i},{i % 2}\n" for i in range(50)), "'who': .*ignore="),
     ("a.csv", "x,y\n" + "".join(f"{i},{i}.5\n" for i in range(50)), 'objective="regression"'),
     ("a.csv", "who,y\n" + "".join(f"SECRET{i},{i % 2}\n" for i in range(8)), "'who': .*ignore="),
+    ("a.csv", "x,y\n" + "".join(f"{i},{i}00\n" for i in range(60)), 'objective="regression"'),
     ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut short"),
     ("a.jsonl", '{"x": 1, "y": "a"}\n{"x": SECRET}\n', "line 2: not valid JSON"),
     ("a.jsonl", "[" * 100_000, "nested too deeply"),
