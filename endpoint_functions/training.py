@@ -21,6 +21,9 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 def optimizer_class(optimizer: str | Callable[..., Any]) -> Callable[..., Any]:
     if callable(optimizer):
         return optimizer
+    if isinstance(optimizer, torch.optim.Optimizer):
+        name = type(optimizer).__name__
+        raise FedspanError(f"each client builds its own optimizer: pass the class, {name}")
     if not isinstance(optimizer, str) or optimizer.lower() not in _OPTIMIZERS:
         raise FedspanError(
             f"there is no optimizer {optimizer!r}. {suggestion(str(optimizer), _OPTIMIZERS)}"

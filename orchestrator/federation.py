@@ -165,6 +165,8 @@ class Federation:
         }
         plan = Plan(sites=self.sites, **arguments)
         folder = Path(new_folder() if out is None else out).expanduser().absolute()
+        for site in self.sites:
+            site._check_apart_from(folder)
         return Launch(plan, self._open(), folder, resume=resume, background=background)
 
     @contextmanager

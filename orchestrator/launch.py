@@ -74,7 +74,7 @@ class Launch:
             ) from error
         run = Run(self._folder.path, self._plan.model)
         if self._folder.state:
-            _ = run.model  # now, while the user's own module is as it was
+            _ = run._model  # now, while the user's own module is as it was
         return run
 
     def _run(self) -> None:

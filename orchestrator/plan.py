@@ -21,6 +21,8 @@ MOST_ROUNDS = 9_999_999
 
 
 def check_type(name: str, value: object, kind: type, example: str) -> None:
+    if isinstance(value, type) and issubclass(value, kind):
+        raise FedspanError(f"{name} needs an instance, not the class: write {value.__name__}(...)")
     if not isinstance(value, kind):
         raise FedspanError(f"{name} must be something like {example}, not {value!r}")
 
@@ -52,8 +54,8 @@ class Plan:
         if self.patience is not None:
             check_count("patience", self.patience)
         check_type("training", self.training, Training, "Training(lr=0.05)")
-        check_type("algorithm", self.algorithm, Algorithm, "FedAvg()")
-        check_type("schedule", self.schedule, Schedule, "Sync()")
+        check_type("algorithm", self.algorithm, Algorithm, "orchestrator.algorithms.FedProx()")
+        check_type("schedule", self.schedule, Schedule, "orchestrator.schedules.Sync()")
         if self.on_round is not None and not callable(self.on_round):
             raise FedspanError("on_round must be a function that takes a round's record")
         codecs_for(self.compression)

@@ -110,6 +110,7 @@ def prepare(plan: Plan, settings: Json, connection: Connection, folder: RunFolde
         objective=name_of(plan.objective),
         schema=schema,
         aliases=partition.aliases,
+        whole=plan.algorithm.has_global_model and not partition.kept,
         personal=has_personal_models(plan.algorithm, partition),
         sites=[site_facts(member) for member in members],
         versions={"python": platform.python_version()}

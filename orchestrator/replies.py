@@ -42,29 +42,41 @@ def parse(shape: type[Shape], value: object) -> Shape:
         ) from None
 
 
-class SiteError(FedspanError):
-    """An error at a site. Its traceback is attached as a note."""
+class AtTheSiteError(Exception):
+    """A site's traceback. As a cause it is printed first, which leaves the message last."""
 
-    def __init__(self, message: str, remote_traceback: str = "") -> None:
+
+class SiteError(FedspanError):
+    """An error at a site, with its traceback attached. `who` is the site or client, if known."""
+
+    def __init__(self, message: str, remote_traceback: str = "", who: str = "") -> None:
         super().__init__(message)
-        self.remote_traceback = remote_traceback
+        self.remote_traceback, self.who = remote_traceback, who
         if remote_traceback:
-            self.add_note(f"\nAt the site:\n{remote_traceback}")
+            self.__cause__ = AtTheSiteError(f"\n{remote_traceback.rstrip()}")
 
 
 def blamed(who: str, error: BaseException) -> SiteError:
     """The error with its site in front, unless it is there already."""
-    message = str(error) if str(error).startswith(who) else f"{who}: {error}"
-    return SiteError(message, getattr(error, "remote_traceback", ""))
+    trace = getattr(error, "remote_traceback", "")
+    if str(error).startswith(who):
+        return SiteError(str(error), trace)
+    return SiteError(f"{who}: {error}", trace, who)
 
 
 def failure_of(headline: str, errors: Sequence[SiteError]) -> SiteError:
-    causes = list(dict.fromkeys(map(str, errors)))
-    lines = [f"{headline}:", *(f"- {cause}" for cause in causes[:MOST_CAUSES_SHOWN])]
-    if len(causes) > MOST_CAUSES_SHOWN:
-        lines.append(f"- and {len(causes) - MOST_CAUSES_SHOWN} more")
+    """One line for each cause, however many clients share it."""
+    causes: dict[str, dict[str, None]] = {}
+    for error in errors:
+        causes.setdefault(str(error).removeprefix(error.who), {})[error.who] = None
+    lines = [f"- {'; '.join(_first_few(list(who)))}{cause}" for cause, who in causes.items()]
     trace = next((each.remote_traceback for each in errors if each.remote_traceback), "")
-    return SiteError("\n".join(lines), trace)
+    return SiteError("\n".join([f"{headline}:", *_first_few(lines)]), trace)
+
+
+def _first_few(texts: list[str]) -> list[str]:
+    more = len(texts) - MOST_CAUSES_SHOWN
+    return texts[:MOST_CAUSES_SHOWN] + [f"and {more:,} more"] * (more > 0)
 
 
 class RemoteError(Strict, frozen=True):

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from pathlib import Path
 from typing import Any
 
 from endpoint_functions.checks import check_count
-from endpoint_functions.data import Data, as_data
+from endpoint_functions.data import Data, as_data, named
+from endpoint_functions.data.source import Request
 from endpoint_functions.errors import FedspanError
 from endpoint_functions.stores import describe_store
 from endpoint_functions.training import Training
@@ -70,6 +72,18 @@ class Site:
         if self.workers is not None:
             self.workers = check_count("workers", self.workers)
         Training()._overridden(self.training)
+
+    def _check_apart_from(self, out: Path) -> None:
+        """A run's files among the data would be taken for samples."""
+        recipes = dict.fromkeys(each._recipe for each in self._clients) if self._is_local else ()
+        for recipe in recipes:
+            if isinstance(recipe.source, str) and not named.knows(recipe.source):
+                path = Request(recipe.source, recipe.root).path
+                if path.is_dir() and out.resolve().is_relative_to(path.resolve()):
+                    raise FedspanError(
+                        f"the run folder {out} lies in the data of site {self.name!r}, and would "
+                        "spoil it. Choose another with out="
+                    )
 
     @property
     def _is_local(self) -> bool:

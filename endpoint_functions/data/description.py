@@ -169,6 +169,8 @@ def _source(value: object) -> object:
     if (isinstance(value, str) and value.strip()) or pair or is_dataset(value) or callable(value):
         return value
     hint = " Pass the loader's .dataset." if isinstance(value, DataLoader) else ""
+    if any(hasattr(each, "shape") for each in (value if isinstance(value, tuple) else [value])):
+        hint = " Wrap tensors in a TensorDataset(inputs, labels)."
     raise FedspanError(
         "data must be a data set's name, a path, a Data, a Dataset, a (train, test) pair of them "
         f"or a function that returns one, not this {type(value).__name__}.{hint}"

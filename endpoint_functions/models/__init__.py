@@ -63,5 +63,6 @@ def _family(model: Model, saved: str | None = None) -> Family:
     known = [name for family in asked for name in family.names()]
     raise FedspanError(
         f"there is no model named {model.name!r}.{did_you_mean(model.name, known)} Use logistic, "
-        "svm, mlp, lenet, cnn, a torchvision name such as resnet18, timm/NAME, or an nn.Module."
+        "svm, mlp, lenet, cnn, a torchvision name such as resnet18, timm/NAME, or your own: an "
+        "nn.Module, or FILE.py:CLASS."
     )

@@ -33,7 +33,8 @@ class Classification(Objective):
 
     def _scores(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         logits, targets = scores(model, batch)
-        if logits.ndim == 1 or logits.shape[1] == 1:  # one logit stands for two classes
+        outputs = 1 if logits.ndim == 1 else logits.shape[1]
+        if outputs == 1:  # one logit stands for two classes
             logits = logits[:, None] if logits.ndim == 1 else logits
             logits = torch.cat([torch.zeros_like(logits), logits], 1)
         if targets.ndim == logits.ndim and targets.shape[1] == 1:
@@ -50,7 +51,7 @@ class Classification(Objective):
         if logits.shape[1] < self.schema.get("outputs", 0) and "classes" in self.schema:
             raise FedspanError(
                 f"the sites have {self.schema['outputs']} classes, but the model scores only "
-                f"{logits.shape[1]}. Give its last layer {self.schema['outputs']} outputs."
+                f"{outputs}. Give its last layer {self.schema['outputs']} outputs."
             )
         return logits, targets
 

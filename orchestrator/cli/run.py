@@ -35,6 +35,8 @@ def run(
     session = Session.of(**given)
     folder = session.folder(out)
     with session.opened() as (federation, plan):
+        for site in plan.sites:
+            site._check_apart_from(folder)
         session.begin(folder)
         if not detach:
             train(federation, plan, folder, resume=False)

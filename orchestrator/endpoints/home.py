@@ -50,10 +50,9 @@ class NamedFiles(Generic[T]):
     def read(self, name: str) -> T:
         known = self.names()
         if name not in known:
-            hint = did_you_mean(name, known)
+            hint = did_you_mean(name, known) or f" {self.how_to_add}"
             raise FedspanError(
-                f"no {self.noun} is named {name!r} (known: {', '.join(known) or 'none'}).{hint} "
-                f"{self.how_to_add}"
+                f"no {self.noun} is named {name!r} (known: {', '.join(known) or 'none'}).{hint}"
             )
         path = self.path(name)
         try:

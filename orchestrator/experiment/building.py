@@ -179,7 +179,7 @@ def _instance(table: Named, key: str, known: Mapping[str, Callable[..., Any]]) -
     if isinstance(value, str):
         name = next((each for each in known if letters(each) == letters(value)), None)
         if name is None:
-            hint = did_you_mean(value, known) or f" The names are: {', '.join(known)}."
+            hint = f"{did_you_mean(value, known)} The names are: {', '.join(known)}."
             raise FedspanError(f"there is no {key} named {value!r}.{hint}")
         value = known[name]
     if callable(value):

@@ -13,12 +13,23 @@ MOST_BYTES = 4 << 20
 
 def read_experiment(path: Path) -> dict[str, Any]:
     try:
+        return _read(path)
+    except FedspanError as error:
+        if path.suffix == ".toml":
+            raise
+        raise FedspanError(
+            f"{error}. If it is no experiment: data goes after --data, and each endpoint after an "
+            "--endpoint of its own"
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
             raise FedspanError(
-                f"{path} is over {MOST_BYTES >> 20} MB, too large for an experiment file. "
-                "Data goes after --data"
+                f"{path} is over {MOST_BYTES >> 20} MB, too large for an experiment file"
             )
         return tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:

@@ -1,5 +1,6 @@
 """The keys of an experiment and their types. Values are judged by the classes that take them."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, get_args
 
@@ -102,6 +103,7 @@ _EXPECTED = {
 }
 _COMMON = {
     "training": ("epochs", "steps", "batch_size", "optimizer", "lr", "momentum", "weight_decay"),
+    "algorithm": ("mu", "server_lr"),
     "data": ("source", "root", "clients", "partition", "holdout", "label"),
 }
 
@@ -133,8 +135,11 @@ def unknown_key(table: str, key: str, known: Collection[str]) -> FedspanError:
     home = next((name for name, keys in _COMMON.items() if key in keys and name != table), None)
     if table and key in Experiment.model_fields:
         hint = f" Move {key} to the top of the file, above the first [table]."
+    elif home and re.fullmatch(r"sites\.\d+", table):
+        source = 'source = "...", ' * (home == "data" and key != "source")
+        hint = f" It belongs in the site's {home}, as in {home} = {{ {source}{key} = ... }}."
     elif home:
-        hint = f" It belongs under [{home}]."
+        hint = f" It belongs under [{home}]. After --set, that is {home}.{key}."
     else:
         hint = did_you_mean(key, known) or f" The keys here are: {', '.join(known) or 'none'}."
     return FedspanError(f"unknown key {table}{'.' * bool(table)}{key}.{hint}")

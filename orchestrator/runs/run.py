@@ -48,7 +48,7 @@ class Run:
         """Open a run folder. Nothing is unpickled, so a model of your own must be passed in."""
         run = cls(Path(folder).expanduser().absolute(), model)
         if model is not None:
-            _ = run.model  # a model that does not fit is an error now, not at first use
+            _ = run._model  # a model that does not fit is an error now, not at first use
         return run
 
     @property
@@ -74,6 +74,12 @@ class Run:
     @cached_property
     def model(self) -> nn.Module:
         """The trained model, on the CPU. With `patience`, that of the best round."""
+        if not self._info.get("whole", True):
+            log.warning("what the clients keep is untrained in run.model. Use run.models")
+        return self._model
+
+    @cached_property
+    def _model(self) -> nn.Module:
         if self.status not in (*UNDER_WAY, "killed") and (self.folder / MODEL).exists():
             weights: Tensors = TensorFile(self.folder / MODEL)
         elif (self.folder / CHECKPOINT).exists():  # it is still running, or was killed
@@ -148,7 +154,7 @@ class _Models(Mapping[str, nn.Module]):
         if self._rounds[client] != len(run.history):
             stale = f"the model of {name!r} is from round {self._rounds[client]}"
             log.warning("%s, and newer ones are at the sites. %s", stale, self._how_to_fetch)
-        own, model = TensorFile(run.folder / MODELS / f"{client}.safetensors"), own_copy(run.model)
+        own, model = TensorFile(run.folder / MODELS / f"{client}.safetensors"), own_copy(run._model)
         tensors = live_tensors(model)
         with torch.no_grad():
             for name in own:

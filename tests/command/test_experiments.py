@@ -304,3 +304,8 @@ def test_data_may_be_given_once_for_each_site():
         plan(endpoints=[A, B], data=["/a", "/b", "/c"])
     with pytest.raises(FedspanError, match="--data-root"):
         plan(endpoints=[A, B], data=["MNIST"], root=["/a", "/b"])
+
+
+def test_a_data_option_beside_a_sites_data_is_shown_its_place():
+    with pytest.raises(FedspanError, match=re.escape('data = { source = "...", label = ... }')):
+        plan('[[sites]]\nname = "a"\ndata = "a.csv"\nlabel = "y"')

@@ -12,7 +12,6 @@ import pytest
 import torch
 from torch import nn
 
-from endpoint_functions.wire import tensors
 from endpoint_functions.wire.codecs import codecs_for
 from endpoint_functions.wire.patch import write_patch
 from orchestrator import Federation, FedspanError, Run, Site, Training
@@ -270,22 +269,22 @@ def test_purged_client_state_is_never_silently_reset(tmp_path):
     ("full", "message"), [("w", "site 'a': the disk is full"), ("out", "disk of .*out is full")]
 )
 def test_a_full_disk_is_named_and_the_run_resumes(full, message, tmp_path, monkeypatch):
-    real, filled = Path.open, []
+    real, filled = os.open, []
 
-    def open_full(path, mode="r", *arguments, **options):
+    def open_full(name, flags, *arguments, **options):
         if (
-            "w" in mode
-            and path.is_relative_to(tmp_path / full)
+            flags & os.O_WRONLY
+            and (path := Path(name)).is_relative_to(tmp_path / full)
             and (filled or "0000002" in path.name)
         ):
             filled.append(path)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return real(path, mode, *arguments, **options)
+        return real(name, flags, *arguments, **options)
 
     sites = [site("a", constant(1, 4), workspace=tmp_path / "w")]
     options = {"rounds": 3, "out": "out", "algorithm": Counting()}
     with monkeypatch.context() as patch:
-        patch.setattr(tensors.Path, "open", open_full)
+        patch.setattr(os, "open", open_full)
         with pytest.raises(FedspanError, match=message):
             scalar_run(sites, **options)
     assert [r["turns"] for r in scalar_run(sites, resume=True, **options).history] == [1, 2, 3]
