@@ -39,6 +39,7 @@ def test_scaffolds_first_round_is_fedavg():
 
 
 @pytest.mark.parametrize("compression", [None, "int4"])
+@pytest.mark.slow
 def test_scaffold_reaches_the_joint_optimum_where_fedavg_drifts(compression):
     """(w - 0)^2 / 2 and (2w - 2)^2 / 2 are least together at 0.8."""
     data = [
@@ -108,6 +109,7 @@ def test_sparse_gradients_give_what_dense_ones_do(name):
 
 @pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", ["fedprox", "scaffold", "qfedavg", "losp", "ditto", "cobo"])
+@pytest.mark.slow
 def test_one_site_on_another_device(name, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -304,6 +306,7 @@ ASYNCHRONOUS = ["fedprox", "fednova", "fedadam", "qfedavg", "fedsgd", "fedbn", "
         (a.LOSP(), {"schedule": Sync(0.5), "compression": "int4"}),
     ],
 )
+@pytest.mark.slow
 def test_combinations_learn(algorithm, options):
     model, held_out = small_net(batch_norm=True), blobs(60, 9)
     sites = [

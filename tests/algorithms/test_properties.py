@@ -98,6 +98,7 @@ def test_buffers_are_averaged_and_never_optimized(name, plain):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
 def test_a_resume_and_tasks_done_twice_change_no_bit(name, plain, scratch_home):
     repeated = []
 
@@ -125,6 +126,7 @@ def own_loop(model, batches, optimizer):
         optimizer.step()
 
 
+@pytest.mark.slow
 def test_a_users_own_loop_gives_the_same_model(name, plain):
     options = {"training": replace(TRAINING, loop=own_loop), "evaluate_every": None}
     if name == "fedsgd":
@@ -134,6 +136,7 @@ def test_a_users_own_loop_gives_the_same_model(name, plain):
         torch.testing.assert_close(weights(run(name, **options)), weights(plain))
 
 
+@pytest.mark.slow
 def test_a_lossy_codec_stays_close(name, plain):
     result = run(name, compression="int8", evaluate_every=None)
     torch.testing.assert_close(weights(result), weights(plain), rtol=0.01, atol=0.005)

@@ -112,5 +112,5 @@ def test_a_setting_without_effect_draws_a_warning(algorithm, warning, caplog):
 def test_a_resume_notices_a_changed_setting():
     sites = [site("a", blobs(8))]
     train(sites, small_net(), algorithm=a.FedProx(0.1), out="run")
-    with pytest.raises(FedspanError, match=r"algorithm was .*mu=0\.1.*mu=0\.2"):
+    with pytest.raises(FedspanError, match=r"algorithm\.mu was 0\.1 and is now 0\.2"):
         train(sites, small_net(), algorithm=a.FedProx(0.2), out="run", resume=True, rounds=2)

@@ -102,6 +102,7 @@ def test_each_site_has_its_own_trouble_and_the_rest_still_take_their_step():
     assert "in forward" in rows["wide"]["traceback"]
 
 
+@pytest.mark.slow
 def test_a_queued_site_holds_up_no_other(monkeypatch):
     monkeypatch.setattr(probing, "GATHER_SECONDS", 0)
     check([site("warm", blobs(20))], small_net())

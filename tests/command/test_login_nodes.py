@@ -25,6 +25,7 @@ LIGHT = [
 
 
 @pytest.mark.parametrize("command", LIGHT)
+@pytest.mark.slow
 def test_light_commands_import_neither_torch_nor_numpy(command):
     write("run/run.json", '{"format": 1, "status": "running"}')
     env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1", "FEDSPAN_HOME": "home"}

@@ -147,6 +147,7 @@ def test_clean_finds_the_default_workspace_of_a_site_that_never_answered(fedspan
     assert "here: freed" in fedspan("clean", "run").out and not left.exists()
 
 
+@pytest.mark.slow
 def test_report_lists_what_it_wrote(fedspan):
     fedspan("run", experiment(SMALL), "--out", "run")
     paths = [Path(line) for line in fedspan("report", "run", "--csv").out.splitlines()]

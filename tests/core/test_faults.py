@@ -223,6 +223,7 @@ def damage(text):
 )
 @pytest.mark.parametrize("values", [1_000, 1_000_000], ids=["inline", "chunked"])
 @pytest.mark.parametrize("direction", ["down", "up"])
+@pytest.mark.slow
 def test_a_damaged_chunk_is_sent_again(direction, values, harm):
     strikes = once(lambda pieces: pieces and len(pieces[-1][-1]) > 5000)
 
@@ -347,6 +348,7 @@ def test_a_task_near_its_walltime_returns_what_it_has_done(monkeypatch):
 
 
 @pytest.mark.parametrize("round", [1, 2])
+@pytest.mark.slow
 def test_a_task_sent_ahead_waits_for_the_retry_of_the_one_before(round, monkeypatch):
     monkeypatch.setattr(line, "FIRST_RETRY_SECONDS", 0.3)
     strikes = once(lambda request: is_training(request, round))

@@ -130,6 +130,7 @@ def test_fedasync_mixes_toward_each_clients_model():
     assert run.model.w.item() == pytest.approx(w)
 
 
+@pytest.mark.slow
 def test_an_update_past_the_staleness_bound_is_dropped_with_its_state():
     schedule = Buffered(1, max_staleness=1)
     run = scalar_run(two_sites("aabba"), rounds=3, schedule=schedule, algorithm=Counting())
@@ -137,6 +138,7 @@ def test_an_update_past_the_staleness_bound_is_dropped_with_its_state():
     assert [(event["kind"], event["site"]) for event in run.events] == [("stale", "b")]
 
 
+@pytest.mark.slow
 def test_stale_updates_cannot_make_a_variance_negative():
     executors = in_order("aabbab")
     still = TensorDataset(torch.zeros(8, 1), torch.zeros(8).long())

@@ -68,6 +68,7 @@ def test_the_seed_matters_and_parts_split_again(numbered):
     assert sorted(np.concatenate(numbers(read(*numbered.split(4)[0].split(3))))) == first
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_clients_draw_lazily(numbered):
     parts, objective = numbered.split(100_000, "draw:60"), as_objective("classification")
     assert len(pickle.dumps(parts)) < 30 * len(parts)

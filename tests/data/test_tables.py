@@ -187,6 +187,7 @@ def test_sites_that_differ_are_both_named(tmp_path, other, message):
         (lambda: "x,y\n" + "".join(f"1,c{i}\n" for i in range(100_001)), "over 100,000"),
     ],
 )
+@pytest.mark.slow
 def test_limits_are_enforced(tmp_path, text, message):
     with pytest.raises(FedspanError, match=message):
         read(write(tmp_path / "a.csv", text()))

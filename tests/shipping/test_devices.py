@@ -150,6 +150,7 @@ def test_nested_batches_reach_the_device_in_a_run(other_device):
     "name",
     ["FedProx", "Scaffold", "FedNova", "FedBN", "FedSGD", "QFedAvg", "Ditto", "CoBo", "LOSP"],
 )
+@pytest.mark.slow
 def test_an_algorithm_gives_the_same_on_mixed_devices(other_device, name):
     def weights(device):
         algorithm = getattr(algorithms, name)(*[0.5] * (name == "FedProx"))

@@ -32,6 +32,7 @@ def kind(request):
     return request.get("task", {}).get("kind")
 
 
+@pytest.mark.slow
 def test_only_references_pass_through_the_calls_and_nothing_stays(backend, tmp_path):
     tap, left = Tap(), []
     options = {"rounds": 3, "on_round": lambda _: left.append(backend.contents())}

@@ -140,6 +140,7 @@ def test_a_site_that_lost_its_version_gets_the_whole(tapped, tmp_path, compressi
 
 
 @pytest.mark.parametrize("compression", ["int4", "topk:0.01"])
+@pytest.mark.slow
 def test_a_resumed_compressed_run_has_the_bits_of_an_unbroken_one(tmp_path, compression):
     def run(rounds, **options):
         tap = Tap()
