@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -38,3 +39,6 @@ def scratch_imports(tmp_path):
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A shell starts a background job with Ctrl-C ignored, and the tests and their scripts need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
