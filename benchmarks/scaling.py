@@ -21,6 +21,7 @@ from PIL import Image
 
 from benchmarks.common import print_table
 from endpoint_functions import data
+from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.objectives import as_objective
 
 BLOCK = 1000
@@ -105,9 +106,7 @@ def read(name: str, path: Path) -> tuple[float, int]:
     kind, process = KINDS[name], psutil.Process()
     source = data.Data(path, holdout=0, **dict(kind.options))
     objective, before, started = as_objective(kind.objective), owned(), time.process_time()
-    schema = data.agree_schema(
-        {"here": data.survey([source], objective)["summary"]}, objective, None
-    )
+    schema = data.agree_schema({"here": survey([source], objective)["summary"]}, objective, None)
     samples, _ = data.load(source, schema, objective, torch.device("cpu"))
     most = owned()
     for number, _ in enumerate(samples.batches(torch.randperm(len(samples)).split(64))):

@@ -11,7 +11,7 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import Data, as_data
 from endpoint_functions.data.description import holds_samples, recipe_of
 from endpoint_functions.data.named import lookup as named
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.train.settings import Training, overridden
 from endpoint_functions.transfer.stores import describe_store
 from orchestrator.endpoints import endpoint_address

@@ -16,23 +16,23 @@ for every kind of data. To add a kind:
   which picks it by the objective's `target`, by an option, by name or by file suffix. It takes its
   options with `request.option(...)`; one that nobody takes is refused. `request.each_split` finds
   `train` and `test` entries in a folder, `tables.chunks` streams any table, after `prepare`,
-  and `targets.from_cells` makes whichever targets the objective wants.
+  and `targets.fields.from_cells` makes whichever targets the objective wants.
 - A new sort of input or target is a `Field`, an `Encoder` and a line in `preprocessor.KINDS`. Its
-  summary follows the rules in `summaries`, so it needs no merging code, and asks `disclosure`
-  before it names anything. A field that gives the whole batch, as running text does, is a `RawData`
-  with no targets.
+  summary follows the rules in `survey.summaries`, so it needs no merging code, and asks
+  `survey.disclosure` before it names anything. A field that gives the whole batch, as running text
+  does, is a `RawData` with no targets.
 
-The sub-packages build on `source`, `fields`, `preprocessor` and their helpers, and never import
-`readers`, `loading` or `surveying`, which stand above them.
+The readers build on `sources` and `preprocessor`, and never import `readers`, `loading` or
+`survey.schema`, which stand above them.
 """
 
 from endpoint_functions.data.description import Data, as_data
-from endpoint_functions.data.leaving import what_leaves
 from endpoint_functions.data.loading import forget, load, load_test
 from endpoint_functions.data.named.lookup import stage
 from endpoint_functions.data.preprocessor import Preprocessor
 from endpoint_functions.data.samples import Batch, Samples
-from endpoint_functions.data.surveying import agree_schema, survey
+from endpoint_functions.data.survey.notice import what_leaves
+from endpoint_functions.data.survey.schema import agree_schema
 
 __all__ = [
     "Batch",
@@ -45,6 +45,5 @@ __all__ = [
     "load",
     "load_test",
     "stage",
-    "survey",
     "what_leaves",
 ]

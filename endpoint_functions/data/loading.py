@@ -13,7 +13,6 @@ from endpoint_functions.common.cache import LRUCache
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.seeding import seeded_everywhere
 from endpoint_functions.data import readers
-from endpoint_functions.data.categorical import normalize_name
 from endpoint_functions.data.description import (
     DEFAULT_HOLDOUT,
     Data,
@@ -22,15 +21,16 @@ from endpoint_functions.data.description import (
     recipe_of,
     relabelling_of,
 )
-from endpoint_functions.data.fields import RawData
-from endpoint_functions.data.fingerprint import fingerprint
 from endpoint_functions.data.preprocessor import Json, Preprocessor
-from endpoint_functions.data.relabelling import rename_classes, renumbered
 from endpoint_functions.data.samples import Rows, Sampler, Samples
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.fingerprint import fingerprint
+from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.splits.holdout import Mask, Parts, by_fold, hold_out
 from endpoint_functions.data.splits.schemes import divide
 from endpoint_functions.data.splits.split import Split
+from endpoint_functions.data.targets.relabel import rename_classes, renumbered
 from endpoint_functions.objectives import Objective
 
 CACHE_BYTES = 2 * 2**30

@@ -15,8 +15,8 @@ E = TypeVar("E", bound="Encoder")
 
 # Sites name a kind in their summaries, so these names are part of the protocol.
 KINDS = {
-    "given": "user_dataset:UserDatasetEncoder",
-    "arrays": "arrays:ArrayEncoder",
+    "given": "custom.dataset:UserDatasetEncoder",
+    "arrays": "arrays.field:ArrayEncoder",
     "table": "tables.encoders:TableEncoder",
     "images": "images.encoders:ImageEncoder",
     "scenes": "images.encoders:DetectionImageEncoder",
@@ -29,11 +29,11 @@ KINDS = {
     "clips": "audio.encoders:ClipEncoder",
     "utterances": "audio.encoders:UtteranceEncoder",
     "transcripts": "audio.encoders:TranscriptEncoder",
-    "episodes": "environments:EpisodeEncoder",
-    "classes": "target_encoders:ClassEncoder",
-    "values": "target_encoders:ValueEncoder",
-    "tags": "target_encoders:TagEncoder",
-    "survival": "survival:SurvivalEncoder",
+    "episodes": "custom.environments:EpisodeEncoder",
+    "classes": "targets.encoders:ClassEncoder",
+    "values": "targets.encoders:ValueEncoder",
+    "tags": "targets.encoders:TagEncoder",
+    "survival": "targets.survival:SurvivalEncoder",
 }
 
 # Marks an encoder's attribute that comes from a file at the site, and is not in the schema.

@@ -10,9 +10,11 @@ from endpoint_functions.common.errors import FedspanError, did_you_mean
 from endpoint_functions.common.names import import_by_name
 from endpoint_functions.common.torch_settings import lasting
 from endpoint_functions.data.description import is_dataset
-from endpoint_functions.data.fields import TrainTest
-from endpoint_functions.data.files import suffix, walk
-from endpoint_functions.data.formats import (
+from endpoint_functions.data.named import leaf
+from endpoint_functions.data.named import lookup as named
+from endpoint_functions.data.sources.fields import TrainTest
+from endpoint_functions.data.sources.files import suffix, walk
+from endpoint_functions.data.sources.formats import (
     ARRAYS,
     AUDIO,
     IMAGES,
@@ -22,12 +24,10 @@ from endpoint_functions.data.formats import (
     TOKENS,
     refuse_format,
 )
-from endpoint_functions.data.named import leaf
-from endpoint_functions.data.named import lookup as named
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.table_reader import image_column
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.chunks import Chunk, Table
 from endpoint_functions.data.tables.frames import is_frame, with_frames
+from endpoint_functions.data.tables.source import image_column
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ RULES = [
     Rule("images.detection:read", target="boxes"),
     Rule("images.masks:read", target="masks"),
     Rule("audio.speech:read", target="transcripts"),
-    Rule("environments:read", target="returns"),
+    Rule("custom.environments:read", target="returns"),
     Rule("text.dialogue_tables:read", option="messages"),
     Rule("text.dialogue_tables:read", option="prompt"),
     Rule("text.dialogue_tables:read", option="response"),
@@ -54,10 +54,10 @@ RULES = [
     Rule("text.table_columns:read", target="tokens", suffixes=(*TABLES, ".json")),
     Rule("text.plain_files:read", target="tokens", suffixes=(".txt",)),
     Rule("text.plain_files:read", target="tokens"),
-    Rule("table_reader:read_image_folder", suffixes=IMAGES),
+    Rule("tables.source:read_image_folder", suffixes=IMAGES),
     Rule("audio.class_folders:read", suffixes=AUDIO),
-    Rule("table_reader:read", suffixes=TABLES),
-    Rule("array_reader:read", suffixes=ARRAYS),
+    Rule("tables.source:read", suffixes=TABLES),
+    Rule("arrays.reader:read", suffixes=ARRAYS),
     Rule("named.leaf:read", suffixes=(".json",)),
 ]
 
@@ -79,7 +79,7 @@ def read(request: Request) -> TrainTest:
 def table_chunks(request: Request) -> Iterator[Chunk] | None:
     """The rows of a table of inputs, its test split last, with no label needed. Else None."""
     reader, request = _choose(request)
-    if reader not in ("table_reader:read", "named.leaf:read"):
+    if reader not in ("tables.source:read", "named.leaf:read"):
         return None
     splits = request.each_split(lambda path: Table(path, request))
     tables = [table for table in splits if table is not None]
@@ -100,7 +100,7 @@ def _choose(request: Request) -> tuple[str, Request]:
             value = value()
     splits = value if isinstance(value, tuple | list) and len(value) == 2 else (value,)
     if not any(map(is_frame, splits)):
-        return "user_dataset:read", replace(request, source=value)
+        return "custom.dataset:read", replace(request, source=value)
     reader = next(r.reader for r in _rules(request) if not r.suffixes or ".csv" in r.suffixes)
     if "table" not in reader:
         raise FedspanError("this objective needs files or a Dataset, not a DataFrame.")
@@ -140,7 +140,7 @@ def _for_path(request: Request) -> str:
         refuse_format(file)
     as_table = suffix(path) in MAYBE_TABLES or request.options.keys() & {"header", "prepare"}
     if as_table and path.is_file():
-        return "table_reader:read"
+        return "tables.source:read"
     raise FedspanError(
         f"{path} holds no data in a format that fedspan reads for this objective "
         f"({' '.join(sorted(known - REFUSED.keys()))}). "

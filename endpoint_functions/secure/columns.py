@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.common.errors import RefusalError
-from endpoint_functions.data.summaries import moments
+from endpoint_functions.data.survey.summaries import moments
 from endpoint_functions.secure.fixed_point import from_wide, to_wide
 from endpoint_functions.statistics.figures import NONE, ColumnFigures, SiteFigures
 from endpoint_functions.statistics.store import Column

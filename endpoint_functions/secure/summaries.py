@@ -1,6 +1,6 @@
 """A survey's summary in two parts: an outline that leaves by site, and numbers that are summed.
 
-`data/summaries.py` describes a summary. The numbers are those under "add" and "moments", and each
+`data.survey.summaries` has the form. The numbers are those under "add" and "moments", and each
 is found by its *path*: its side, its section, and its names there.
 """
 

@@ -25,10 +25,10 @@ from endpoint_functions.common.device import (
 )
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.process import worker_number
-from endpoint_functions.data.fingerprint import differ
 from endpoint_functions.data.loading import groups_of, load_to_measure, opened, source_key
-from endpoint_functions.data.pooling import pooled
 from endpoint_functions.data.samples import OnDemand
+from endpoint_functions.data.sources.fingerprint import differ
+from endpoint_functions.data.splits.pool import pooled
 from endpoint_functions.job.description import read_job, read_site
 from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.learners import Learner

@@ -7,8 +7,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoint_functions.data.categorical import natural_order
-from endpoint_functions.data.disclosure import FEWEST_SAMPLES, MANY_SAMPLES, shared_categories
+from endpoint_functions.data.sources.names import natural_order
+from endpoint_functions.data.survey.disclosure import (
+    FEWEST_SAMPLES,
+    MANY_SAMPLES,
+    shared_categories,
+)
 from endpoint_functions.statistics.figures import NONE, Bounds, ColumnFigures
 from endpoint_functions.statistics.histogram import histogram
 from endpoint_functions.statistics.store import Column

@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.arrays import Arrays
+from endpoint_functions.data.arrays.field import Arrays
 from endpoint_functions.data.audio.sound_files import SoundFiles, wave_length
 from endpoint_functions.data.audio.spectrograms import RATE
 from endpoint_functions.data.audio.speech import Transcripts
-from endpoint_functions.data.fields import Field, RawData
+from endpoint_functions.data.custom.dataset import UserDataset
 from endpoint_functions.data.images.boxes import Boxes, DetectionImages
 from endpoint_functions.data.images.field import Images
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.targets import NamedTargets, Tags, Values
+from endpoint_functions.data.sources.fields import Field, RawData
+from endpoint_functions.data.targets.fields import NamedTargets, Tags, Values
 from endpoint_functions.data.text.dialogues import Dialogues
 from endpoint_functions.data.text.passages import Texts
 from endpoint_functions.data.text.token_files import Tokens
-from endpoint_functions.data.user_dataset import UserDataset
 from endpoint_functions.objectives.batches import inputs_and_targets
 from endpoint_functions.statistics.store import Cells, ColumnStore
 

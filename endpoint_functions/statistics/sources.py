@@ -10,11 +10,11 @@ import numpy as np
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.seeding import seeded_everywhere
 from endpoint_functions.data import readers
-from endpoint_functions.data.categorical import class_name, normalize_name
 from endpoint_functions.data.description import Data, parts_of, recipe_of
 from endpoint_functions.data.loading import opened, source_key
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.names import class_name, normalize_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.columns import Columns
 from endpoint_functions.objectives import Objective
 from endpoint_functions.statistics.columns import figures_of

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.spill import no_room
+from endpoint_functions.data.sources.spill import no_room
 
 IN_MEMORY_BYTES = 16 * 2**20
 MOST_TEXTS = 1000

@@ -8,7 +8,7 @@ largest, which would bound it by the cells that are shown.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from endpoint_functions.data.disclosure import FEWEST_SAMPLES
+from endpoint_functions.data.survey.disclosure import FEWEST_SAMPLES
 from endpoint_functions.statistics.figures import NONE, Bin, Bounds
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from endpoint_functions.data.categorical import as_written
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.names import as_written
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import (
     Numbers,
     holds_numbers,

@@ -7,7 +7,7 @@ from typing import Any
 from endpoint_functions.code.unpack import blob_name
 from endpoint_functions.common.checks import check_count, check_number
 from endpoint_functions.common.errors import BadReplyError, FedspanError
-from endpoint_functions.data.disclosure import FEWEST_SAMPLES
+from endpoint_functions.data.survey.disclosure import FEWEST_SAMPLES
 from endpoint_functions.objectives import as_objective
 from endpoint_functions.statistics.figures import SiteFigures
 from endpoint_functions.wire import results

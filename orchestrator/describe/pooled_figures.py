@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from endpoint_functions.data.categorical import natural_order
-from endpoint_functions.data.disclosure import FEWEST_SAMPLES, MANY_SAMPLES
+from endpoint_functions.data.sources.names import natural_order
+from endpoint_functions.data.survey.disclosure import FEWEST_SAMPLES, MANY_SAMPLES
 from endpoint_functions.secure.columns import Cell, ColumnSums
 from endpoint_functions.statistics.columns import counted_figures, too_few_figures, with_moments
 from endpoint_functions.statistics.figures import NONE, Bin, Bounds, ColumnFigures, Kind

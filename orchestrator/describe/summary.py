@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from endpoint_functions.data.categorical import natural_order
+from endpoint_functions.data.sources.names import natural_order
 from endpoint_functions.statistics.figures import NONE, Bin, Bounds, ColumnFigures, Kind
 from orchestrator.describe.distribution import Distribution, Estimate, bins_of, total
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from endpoint_functions.data.categorical import normalize_name
+from endpoint_functions.data.sources.names import normalize_name
 from orchestrator.describe.columns import ColumnAtSites
 from orchestrator.describe.distribution import Distribution, total
 from orchestrator.describe.summary import Summary

@@ -8,7 +8,7 @@ from torch import nn
 from endpoint_functions import data, models
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.preprocessor import Encoder, Preprocessor
-from endpoint_functions.data.summaries import merge
+from endpoint_functions.data.survey.summaries import merge
 from endpoint_functions.objectives import Objective
 from endpoint_functions.wire.messages import Json
 from orchestrator.results.misfits import inputs_misfit, targets_misfit, unseen_categories

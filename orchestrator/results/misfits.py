@@ -8,7 +8,7 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.audio.spectrograms import HOP
 from endpoint_functions.data.preprocessor import Preprocessor, encoder_type
 from endpoint_functions.data.tables.encoders import TableEncoder
-from endpoint_functions.data.target_encoders import NameEncoder, agreed_classes
+from endpoint_functions.data.targets.encoders import NameEncoder, agreed_classes
 from endpoint_functions.wire.messages import Json
 from orchestrator.results.origin import Origin
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import Preprocessor
-from endpoint_functions.data.unlabelled import open_unlabelled
+from endpoint_functions.data.unlabelled.openers import open_unlabelled
 from endpoint_functions.objectives import batches
 from endpoint_functions.wire.messages import Json
 from orchestrator.results.reading import reader_of, settings_of

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.text import printable
-from endpoint_functions.data import loading, survey
-from endpoint_functions.data.disclosure import names_shared_by
+from endpoint_functions.data import loading
+from endpoint_functions.data.survey.disclosure import names_shared_by
+from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.job.approved import ApprovedStudy
 from endpoint_functions.study.terms import Study, StudySite
 from orchestrator.support.formatting import counted, listed

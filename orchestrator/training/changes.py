@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.fingerprint import differ
+from endpoint_functions.data.sources.fingerprint import differ
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.roles import TensorRoles
 from orchestrator.algorithms import Algorithm

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from endpoint_functions.data import as_data, forget, load, survey
+from endpoint_functions.data import as_data, forget, load
+from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.models import agree
 from endpoint_functions.objectives import as_objective
 

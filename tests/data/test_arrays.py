@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data import Data, arrays, loading, spill
+from endpoint_functions.data import Data, loading
+from endpoint_functions.data.arrays import field as arrays
+from endpoint_functions.data.sources import spill
 from endpoint_functions.data.tables import chunk as tables
 from endpoint_functions.objectives import as_objective
 from tests.data.opening import picture, read, write

@@ -5,7 +5,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from endpoint_functions.data import Data, arrays, targets
+from endpoint_functions.data import Data
+from endpoint_functions.data.arrays import field as arrays
+from endpoint_functions.data.targets import fields as targets
 from tests.data.opening import read
 from tests.workloads import samples
 

@@ -5,7 +5,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data import Data, arrays
+from endpoint_functions.data import Data
+from endpoint_functions.data.arrays import field as arrays
 from tests.data.opening import read, write
 from tests.helpers import assert_same_bits, site, train
 from tests.memory import TRIES, traced

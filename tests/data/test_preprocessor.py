@@ -6,8 +6,8 @@ import torch
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import Data, Preprocessor, load_test
-from endpoint_functions.data.categorical import Categorical
 from endpoint_functions.data.loading import opened
+from endpoint_functions.data.sources.names import Categorical
 from endpoint_functions.data.tables.cells import Numbers
 from endpoint_functions.data.tables.chunks import chunks
 from endpoint_functions.data.tables.encoders import TableRows, category_name

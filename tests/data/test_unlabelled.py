@@ -11,7 +11,7 @@ import torch
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import Data, Preprocessor
-from endpoint_functions.data.unlabelled import open_unlabelled
+from endpoint_functions.data.unlabelled.openers import open_unlabelled
 from tests.data.opening import picture, read, write
 from tests.data.test_hdf5 import X, Y, save
 from tests.workloads import samples

@@ -8,10 +8,10 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.disclosure import names_shared_by
 from endpoint_functions.data.images.boxes import Boxes
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.survey.disclosure import names_shared_by
 from endpoint_functions.objectives import as_objective
 from endpoint_functions.objectives.base import totals
 from endpoint_functions.objectives.class_metrics import class_counts

@@ -13,8 +13,9 @@ from tblib import pickling_support
 from torch import nn
 from torchvision.transforms import v2
 
-from endpoint_functions.data import arrays, targets
+from endpoint_functions.data.arrays import field as arrays
 from endpoint_functions.data.samples import OnDemand
+from endpoint_functions.data.targets import fields as targets
 from endpoint_functions.data.text import documents
 from orchestrator import Data, FedspanError, Training
 from tests.helpers import blobs, site, small_net, train

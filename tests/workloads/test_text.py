@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from endpoint_functions.data import spill, survey
+from endpoint_functions.data.sources import spill
+from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.data.text.tokenizers import words
 from endpoint_functions.objectives import as_objective
 from orchestrator import Data, FedspanError

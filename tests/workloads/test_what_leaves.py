@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from endpoint_functions.data import forget, survey
+from endpoint_functions.data import forget
+from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.objectives import as_objective
 from orchestrator import Data, FedspanError
 from tests.data.opening import picture, read, write

@@ -19,14 +19,21 @@ from endpoint_functions.data.audio.sound_files import (
     wave_length,
 )
 from endpoint_functions.data.audio.spectrograms import RATE
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.fields import RawData, TrainTest
-from endpoint_functions.data.files import child, entries, listed_names, own_splits, suffix, walk
-from endpoint_functions.data.folders import folder_labels, split_files
-from endpoint_functions.data.formats import AUDIO
 from endpoint_functions.data.preprocessor import Json
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData, TrainTest
+from endpoint_functions.data.sources.files import (
+    child,
+    entries,
+    listed_names,
+    own_splits,
+    suffix,
+    walk,
+)
+from endpoint_functions.data.sources.folders import folder_labels, split_files
+from endpoint_functions.data.sources.formats import AUDIO
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request
 
 _NOISE = "_background_noise_"
 

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.audio.spectrograms import BANDS, HOP, RATE, SETTINGS, log_mel
 from endpoint_functions.data.preprocessor import Encoder, Json
-from endpoint_functions.data.target_encoders import TargetEncoder
+from endpoint_functions.data.targets.encoders import TargetEncoder
 
 LONGEST_CLIP_SECONDS = 60
 MOST_CHARACTERS = 50_000

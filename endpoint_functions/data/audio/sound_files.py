@@ -10,10 +10,10 @@ from torch import Tensor
 from endpoint_functions.common.errors import FedspanError, require
 from endpoint_functions.data.audio.encoders import Sound
 from endpoint_functions.data.audio.spectrograms import RATE
-from endpoint_functions.data.fields import Field
 from endpoint_functions.data.preprocessor import Encoder
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import Field
+from endpoint_functions.data.sources.request import Request
 
 LONGEST_SECONDS = 600
 _MOST_VALUES = 2**28  # in one file, over all its channels

@@ -19,14 +19,14 @@ from endpoint_functions.data.audio.sound_files import (
     wave_length,
 )
 from endpoint_functions.data.audio.spectrograms import BANDS, RATE, log_mel
-from endpoint_functions.data.categorical import normalize_name
-from endpoint_functions.data.fields import Field, RawData, TrainTest
-from endpoint_functions.data.files import child, entries, own_splits, suffix
-from endpoint_functions.data.formats import AUDIO, TABLES, refuse_format
-from endpoint_functions.data.missing import MISSING
 from endpoint_functions.data.preprocessor import Json
 from endpoint_functions.data.samples import Batch, Rows
-from endpoint_functions.data.source import Request, located
+from endpoint_functions.data.sources.fields import Field, RawData, TrainTest
+from endpoint_functions.data.sources.files import child, entries, own_splits, suffix
+from endpoint_functions.data.sources.formats import AUDIO, TABLES, refuse_format
+from endpoint_functions.data.sources.missing import MISSING
+from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.request import Request, located
 from endpoint_functions.data.tables.chunks import Chunk, chunks
 from endpoint_functions.data.tables.reader import Groups
 from endpoint_functions.data.text.store import TextStore

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical, CategoricalBuilder, class_name
-from endpoint_functions.data.fields import Field, RawData
 from endpoint_functions.data.images.decoding import ImageFiles
 from endpoint_functions.data.images.encoders import BoxEncoder, DetectionImageEncoder, ImageBoxes
 from endpoint_functions.data.images.layouts import upright_size
-from endpoint_functions.data.missing_names import refuse_missing
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Batch, OnDemand, Rows, Sampler
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.targets import ClassSpelling, NamedTargets
+from endpoint_functions.data.sources.fields import Field, RawData
+from endpoint_functions.data.sources.names import Categorical, CategoricalBuilder, class_name
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.targets.fields import ClassSpelling, NamedTargets
+from endpoint_functions.data.targets.missing_names import refuse_missing
 
 MOST_BOXES = 10_000  # in one image
 PLAIN, DIFFICULT, CROWD = range(3)

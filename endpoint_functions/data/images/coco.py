@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical, class_name, normalize_name
-from endpoint_functions.data.fields import RawData, TrainTest
-from endpoint_functions.data.files import child, entries, own_splits, suffix
 from endpoint_functions.data.images.boxes import CROWD, PLAIN, Box, BoxCollector
 from endpoint_functions.data.images.listed import Finder
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData, TrainTest
+from endpoint_functions.data.sources.files import child, entries, own_splits, suffix
+from endpoint_functions.data.sources.names import Categorical, class_name, normalize_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.chunks import read_json
 
 

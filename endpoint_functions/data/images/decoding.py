@@ -16,10 +16,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.disclosure import FEWEST_SAMPLES
 from endpoint_functions.data.images.field import Images, channel_moments, pooled
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.survey.disclosure import FEWEST_SAMPLES
 
 MOST_PIXELS = 80_000_000
 SURVEYED = 512  # images read to learn a source's sizes, colours and brightness

@@ -1,9 +1,9 @@
 """Telling the two formats of boxes apart."""
 
-from endpoint_functions.data.fields import TrainTest
-from endpoint_functions.data.files import suffix, walk
 from endpoint_functions.data.images import coco, voc
-from endpoint_functions.data.source import Request, located
+from endpoint_functions.data.sources.fields import TrainTest
+from endpoint_functions.data.sources.files import suffix, walk
+from endpoint_functions.data.sources.request import Request, located
 
 
 def read(request: Request) -> TrainTest:

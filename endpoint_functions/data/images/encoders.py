@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical
 from endpoint_functions.data.preprocessor import Encoder, Json
-from endpoint_functions.data.summaries import scaling
-from endpoint_functions.data.target_encoders import NameEncoder, TargetEncoder, agreed_classes
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.survey.summaries import scaling
+from endpoint_functions.data.targets.encoders import NameEncoder, TargetEncoder, agreed_classes
 
 DEFAULT_SIDE = 224
 LARGEST_SIDE = 8192

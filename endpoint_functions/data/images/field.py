@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.arrays import Array, bytes_held
-from endpoint_functions.data.fields import RESIDENT_BYTES, Field
+from endpoint_functions.data.arrays.field import Array, bytes_held
 from endpoint_functions.data.images.encoders import ImageEncoder
 from endpoint_functions.data.preprocessor import Json
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.summaries import pool
+from endpoint_functions.data.sources.fields import RESIDENT_BYTES, Field
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.survey.summaries import pool
 
 
 class Images(Field[ImageEncoder]):

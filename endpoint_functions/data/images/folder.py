@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.fields import RawData
-from endpoint_functions.data.files import entries, suffix
-from endpoint_functions.data.folders import folder_labels, samples_under
-from endpoint_functions.data.formats import IMAGES
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.files import entries, suffix
+from endpoint_functions.data.sources.folders import folder_labels, samples_under
+from endpoint_functions.data.sources.formats import IMAGES
+from endpoint_functions.data.sources.request import Request
 
 
 def has_classes(folder: Path) -> bool:

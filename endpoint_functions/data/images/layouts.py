@@ -6,9 +6,9 @@ from pathlib import Path
 from PIL import ExifTags, Image
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.files import child, suffix, walk
-from endpoint_functions.data.formats import refuse_format
 from endpoint_functions.data.images.decoding import reading
+from endpoint_functions.data.sources.files import child, suffix, walk
+from endpoint_functions.data.sources.formats import refuse_format
 
 Lists = tuple[Path, Path | None]
 

@@ -7,11 +7,11 @@ from itertools import chain
 from pathlib import Path
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import normalize_name
-from endpoint_functions.data.fields import RawData
-from endpoint_functions.data.files import suffix, walk
-from endpoint_functions.data.formats import IMAGES, refuse_format
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.files import suffix, walk
+from endpoint_functions.data.sources.formats import IMAGES, refuse_format
+from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import text
 from endpoint_functions.data.tables.chunks import Chunk, chunks
 from endpoint_functions.data.tables.labels import TableLabels

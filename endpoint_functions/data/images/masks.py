@@ -11,9 +11,6 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.fields import Field, RawData, TrainTest
-from endpoint_functions.data.files import child, listed_names, own_splits
-from endpoint_functions.data.formats import IMAGES
 from endpoint_functions.data.images.boxes import transformed
 from endpoint_functions.data.images.decoding import MOST_PIXELS, ImageFiles, reading
 from endpoint_functions.data.images.encoders import (
@@ -26,7 +23,10 @@ from endpoint_functions.data.images.encoders import (
 from endpoint_functions.data.images.layouts import by_stem, pairs, upright_size, voc_lists
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Batch, OnDemand, Rows, Sampler
-from endpoint_functions.data.source import Request, bounded, located
+from endpoint_functions.data.sources.fields import Field, RawData, TrainTest
+from endpoint_functions.data.sources.files import child, listed_names, own_splits
+from endpoint_functions.data.sources.formats import IMAGES
+from endpoint_functions.data.sources.request import Request, bounded, located
 
 _MANY_GREYS = 32
 _IMAGES = ("jpegimages", "images", "image", "imgs", "img")

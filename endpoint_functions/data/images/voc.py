@@ -5,12 +5,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.fields import RawData, TrainTest
-from endpoint_functions.data.files import child, listed_names, own_splits, text_blocks
-from endpoint_functions.data.formats import IMAGES
 from endpoint_functions.data.images.boxes import DIFFICULT, PLAIN, Box, BoxCollector
 from endpoint_functions.data.images.layouts import by_stem, pairs, voc_lists
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData, TrainTest
+from endpoint_functions.data.sources.files import child, listed_names, own_splits, text_blocks
+from endpoint_functions.data.sources.formats import IMAGES
+from endpoint_functions.data.sources.request import Request
 
 LARGEST_XML = 2**24
 

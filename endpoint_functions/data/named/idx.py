@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.fields import RawData, TrainTest
 from endpoint_functions.data.images.field import ImageArray
 from endpoint_functions.data.named.staging import is_unfinished
-from endpoint_functions.data.source import Request, data_root
-from endpoint_functions.data.targets import Classes
+from endpoint_functions.data.sources.fields import RawData, TrainTest
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request, data_root
+from endpoint_functions.data.targets.fields import Classes
 
 CLASSES = {
     "MNIST": list("0123456789"),

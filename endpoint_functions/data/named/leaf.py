@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.arrays import Arrays
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.fields import Field, RawData, TrainTest
-from endpoint_functions.data.files import suffix, walk
-from endpoint_functions.data.formats import IMAGES
+from endpoint_functions.data.arrays.field import Arrays
 from endpoint_functions.data.images.listed import Finder
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.spill import Spill
-from endpoint_functions.data.table_reader import read_table
+from endpoint_functions.data.sources.fields import Field, RawData, TrainTest
+from endpoint_functions.data.sources.files import suffix, walk
+from endpoint_functions.data.sources.formats import IMAGES
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.sources.spill import Spill
 from endpoint_functions.data.tables.chunks import read_json
-from endpoint_functions.data.targets import from_array
+from endpoint_functions.data.tables.source import read_table
+from endpoint_functions.data.targets.fields import from_array
 
 _FEMNIST = (28, 28)  # LEAF saves these images flat
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from endpoint_functions.common.errors import FedspanError, did_you_mean
 from endpoint_functions.common.names import import_by_name
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.fields import RawData, TrainTest
 from endpoint_functions.data.images.field import ImageArray
 from endpoint_functions.data.named import idx
 from endpoint_functions.data.named.catalog import CATALOG
-from endpoint_functions.data.source import Request, data_root
-from endpoint_functions.data.targets import Classes
+from endpoint_functions.data.sources.fields import RawData, TrainTest
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request, data_root
+from endpoint_functions.data.targets.fields import Classes
 
 # "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), from the UCI
 # Machine Learning Repository: the 1,797 samples that scikit-learn ships, in its file, unchanged.

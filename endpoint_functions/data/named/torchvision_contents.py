@@ -15,14 +15,14 @@ from PIL import Image
 from torchvision.datasets.folder import make_dataset
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical, normalize_name
-from endpoint_functions.data.fields import RawData
-from endpoint_functions.data.files import open_text
 from endpoint_functions.data.images.decoding import ImageFiles
 from endpoint_functions.data.images.field import ImageArray, Images
 from endpoint_functions.data.named import idx
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.targets import Classes, Tags
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.files import open_text
+from endpoint_functions.data.sources.names import Categorical, normalize_name
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.targets.fields import Classes, Tags
 
 # The images (an array, paths, or None to ask the data set), their labels, and the classes' names.
 Contents = tuple[Any, Any, Sequence[Any] | None]

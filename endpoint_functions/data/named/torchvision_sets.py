@@ -9,11 +9,11 @@ from typing import Any
 import torchvision.datasets
 
 from endpoint_functions.common.errors import FedspanError, require
-from endpoint_functions.data.fields import TrainTest
 from endpoint_functions.data.named import staging
 from endpoint_functions.data.named.catalog import CATALOG
 from endpoint_functions.data.named.torchvision_contents import raw_data
-from endpoint_functions.data.source import Request, data_root
+from endpoint_functions.data.sources.fields import TrainTest
+from endpoint_functions.data.sources.request import Request, data_root
 
 # The constructors' arguments that `Data` passes on. A set's own name for one follows the colon.
 _OPTIONS = {

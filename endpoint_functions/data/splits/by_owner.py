@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical, class_name
-from endpoint_functions.data.fields import RawData
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.names import Categorical, class_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.splits.split import Split
 from endpoint_functions.data.tables.cells import text
 from endpoint_functions.data.tables.chunks import chunks

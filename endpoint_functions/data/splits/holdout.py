@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.fields import RawData
-from endpoint_functions.data.fingerprint import key_of, row_keys
 from endpoint_functions.data.samples import Rows
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.fingerprint import key_of, row_keys
 from endpoint_functions.data.splits.split import Fold
 
 Mask = NDArray[np.bool_]

@@ -10,8 +10,8 @@ from numpy.random import RandomState
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.fields import RawData
 from endpoint_functions.data.samples import Rows
+from endpoint_functions.data.sources.fields import RawData
 from endpoint_functions.data.splits.by_owner import parts_by_owner
 from endpoint_functions.data.splits.split import Split
 

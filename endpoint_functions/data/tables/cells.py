@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.files import suffix
-from endpoint_functions.data.formats import SPREADSHEETS
-from endpoint_functions.data.missing import MISSING, MISSING_NUMBER
+from endpoint_functions.data.sources.files import suffix
+from endpoint_functions.data.sources.formats import SPREADSHEETS
+from endpoint_functions.data.sources.missing import MISSING, MISSING_NUMBER
 from endpoint_functions.data.tables.chunk import Chunk
 
 LARGEST = 1e150  # the variance of larger numbers overflows

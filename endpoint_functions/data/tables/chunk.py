@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from endpoint_functions.common.errors import FedspanError, did_you_mean
-from endpoint_functions.data.categorical import normalize_name
+from endpoint_functions.data.sources.names import normalize_name
 
 MOST_COLUMNS = 100_000
 LONGEST_LINE = 2**24

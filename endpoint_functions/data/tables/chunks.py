@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import normalize_name
-from endpoint_functions.data.files import suffix, walk
-from endpoint_functions.data.formats import SPREADSHEETS, TABLES, refuse_format
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.files import suffix, walk
+from endpoint_functions.data.sources.formats import SPREADSHEETS, TABLES, refuse_format
+from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.chunk import Chunk
 from endpoint_functions.data.tables.frames import as_frame, frame_chunks, is_frame
 from endpoint_functions.data.tables.table_files import file_chunks, read_json

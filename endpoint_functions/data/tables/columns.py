@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.arrays import encode_if_small, row_chunks
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.disclosure import is_rare, shared_categories
-from endpoint_functions.data.fields import Field
+from endpoint_functions.data.arrays.field import encode_if_small, row_chunks
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.summaries import moments, pool
+from endpoint_functions.data.sources.fields import Field
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.survey.disclosure import is_rare, shared_categories
+from endpoint_functions.data.survey.summaries import moments, pool
 from endpoint_functions.data.tables.cells import is_missing
 from endpoint_functions.data.tables.declared_scale import declared_scale
 from endpoint_functions.data.tables.encoders import (

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 
 from endpoint_functions.common.checks import plain_value
 from endpoint_functions.common.errors import FedspanError, suggestion
-from endpoint_functions.data.categorical import normalize_name
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.request import Request
 
 _FORM = "scale gives each column its mean and deviation, as in scale={'age': [55, 10]}"
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.text import printable
-from endpoint_functions.data.categorical import Categorical, class_name, normalize_name
 from endpoint_functions.data.preprocessor import Encoder, Json
-from endpoint_functions.data.summaries import scaling
+from endpoint_functions.data.sources.names import Categorical, class_name, normalize_name
+from endpoint_functions.data.survey.summaries import scaling
 from endpoint_functions.data.tables.cells import is_missing, text
 
 

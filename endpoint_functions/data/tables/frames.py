@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError, require
-from endpoint_functions.data.categorical import normalize_name
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import NotANumberError, Numbers, is_missing, text
 from endpoint_functions.data.tables.chunk import Chunk, chunk_rows, column_names
 

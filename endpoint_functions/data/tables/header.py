@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import normalize_name
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import holds_numbers, is_missing, lacks_number, text
 from endpoint_functions.data.tables.delimited import Row, usual_width
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import as_written, normalize_name
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.spill import Spill
+from endpoint_functions.data.sources.names import as_written, normalize_name
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.sources.spill import Spill
 from endpoint_functions.data.tables.cells import Numbers, text
 from endpoint_functions.data.tables.chunks import Chunk
 from endpoint_functions.data.tables.columns import UNKNOWN, Categories, Columns

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import Literal
 
-from endpoint_functions.data.categorical import normalize_name
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import holds_numbers, lacks_number
 from endpoint_functions.data.tables.chunks import Chunk, Table
 

@@ -9,17 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import CategoricalBuilder, class_name
-from endpoint_functions.data.fields import Field
-from endpoint_functions.data.missing import MISSING, MISSING_NUMBER
-from endpoint_functions.data.soft_labels import BAD_PROBABILITY, SoftLabels, bad_probabilities
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.survival import BAD_EVENT, BAD_TIME, Survival, bad_times
+from endpoint_functions.data.sources.fields import Field
+from endpoint_functions.data.sources.missing import MISSING, MISSING_NUMBER
+from endpoint_functions.data.sources.names import CategoricalBuilder, class_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import Numbers, holds_numbers, lacks_number, text
 from endpoint_functions.data.tables.chunks import Chunk, label_column
 from endpoint_functions.data.tables.kinds import named_columns
-from endpoint_functions.data.target_encoders import MOST_CLASSES, too_many_classes
-from endpoint_functions.data.targets import Classes, ClassSpelling, Tags, Values, tag_names
+from endpoint_functions.data.targets.encoders import MOST_CLASSES, too_many_classes
+from endpoint_functions.data.targets.fields import Classes, ClassSpelling, Tags, Values, tag_names
+from endpoint_functions.data.targets.soft_labels import (
+    BAD_PROBABILITY,
+    SoftLabels,
+    bad_probabilities,
+)
+from endpoint_functions.data.targets.survival import BAD_EVENT, BAD_TIME, Survival, bad_times
 
 _TAG_COLUMNS = ("label", "labels", "target", "tags", "findings", "finding_labels")
 _FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import (
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.names import (
     Categorical,
     CategoricalBuilder,
     as_written,
     class_name,
 )
-from endpoint_functions.data.fields import RawData
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import is_missing, text
 from endpoint_functions.data.tables.chunks import Chunk, Table
 from endpoint_functions.data.tables.inputs import InputsBuilder

@@ -9,9 +9,9 @@ from typing import Any, TextIO
 
 from endpoint_functions.common.bounded_json import refuse_deep
 from endpoint_functions.common.errors import FedspanError, require
-from endpoint_functions.data.files import open_text, suffix
-from endpoint_functions.data.formats import SPREADSHEETS
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.files import open_text, suffix
+from endpoint_functions.data.sources.formats import SPREADSHEETS
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables import delimited
 from endpoint_functions.data.tables.cells import text
 from endpoint_functions.data.tables.chunk import (

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from itertools import chain
 
 from endpoint_functions.common.errors import FedspanError, require
-from endpoint_functions.data.fields import RawData
 from endpoint_functions.data.preprocessor import Preprocessor
-from endpoint_functions.data.source import Request, located
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.request import Request, located
 from endpoint_functions.data.tables.chunks import Table
 from endpoint_functions.data.tables.encoders import TableEncoder
 from endpoint_functions.data.tables.frames import is_frame, with_frames

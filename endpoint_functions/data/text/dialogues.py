@@ -11,10 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.fields import Field
 from endpoint_functions.data.preprocessor import AT_SITE, Encoder, Json, Preprocessor
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import Field
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.text.chat import IGNORED, ChatTokenizer, Dialogue, Row, plain_turns
 from endpoint_functions.data.text.encoders import agreed_window
 from endpoint_functions.data.text.passages import window

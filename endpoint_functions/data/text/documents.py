@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.fields import RESIDENT_BYTES
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request, bounded
+from endpoint_functions.data.sources.fields import RESIDENT_BYTES
+from endpoint_functions.data.sources.request import Request, bounded
 from endpoint_functions.data.text.embeddings import Embeddings
 from endpoint_functions.data.text.encoders import MOST_BUCKETS, DocumentEncoder
 from endpoint_functions.data.text.passages import Texts

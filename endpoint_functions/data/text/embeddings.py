@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.files import text_blocks
-from endpoint_functions.data.formats import refuse_format
+from endpoint_functions.data.sources.files import text_blocks
+from endpoint_functions.data.sources.formats import refuse_format
 
 LONGEST_LINE = 2**20
 

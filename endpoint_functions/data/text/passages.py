@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from endpoint_functions.data.fields import Field
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request, bounded
+from endpoint_functions.data.sources.fields import Field
+from endpoint_functions.data.sources.request import Request, bounded
 from endpoint_functions.data.text.encoders import (
     LONGEST_WINDOW,
     SHORTEST_WINDOW,

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.fields import RawData, TrainTest
-from endpoint_functions.data.files import suffix, text_blocks, walk
-from endpoint_functions.data.formats import TABLES, refuse_format
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData, TrainTest
+from endpoint_functions.data.sources.files import suffix, text_blocks, walk
+from endpoint_functions.data.sources.formats import TABLES, refuse_format
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.text.passages import Passages, cut
 from endpoint_functions.data.text.store import TextStore
 

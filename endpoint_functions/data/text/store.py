@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from endpoint_functions.data.spill import Spill
+from endpoint_functions.data.sources.spill import Spill
 
 
 class TextStore:

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical, normalize_name
-from endpoint_functions.data.fields import RawData, TrainTest
 from endpoint_functions.data.named import leaf
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData, TrainTest
+from endpoint_functions.data.sources.names import Categorical, normalize_name
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.chunks import Chunk, chunks
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.reader import Groups

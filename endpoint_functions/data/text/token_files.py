@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.fields import Field, RawData, TrainTest
-from endpoint_functions.data.files import suffix, walk
-from endpoint_functions.data.formats import TOKENS
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Batch, OnDemand, Rows, Sampler, Samples
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import Field, RawData, TrainTest
+from endpoint_functions.data.sources.files import suffix, walk
+from endpoint_functions.data.sources.formats import TOKENS
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.text.encoders import TokenEncoder
 from endpoint_functions.data.text.passages import window
 from endpoint_functions.data.text.tokenizers import LARGEST_VOCABULARY

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError, require
-from endpoint_functions.data.disclosure import MANY_SAMPLES
 from endpoint_functions.data.preprocessor import Json
-from endpoint_functions.data.source import Request, bounded, data_root
+from endpoint_functions.data.sources.request import Request, bounded, data_root
+from endpoint_functions.data.survey.disclosure import MANY_SAMPLES
 
 LARGEST_VOCABULARY = 2_000_000
 FEWEST_SAMPLES = 3  # behind a word that leaves, however small the source

@@ -1,9 +1,9 @@
 """The first task of every session: what data does the site hold?"""
 
-from endpoint_functions import data
 from endpoint_functions.data.description import recipe_of
-from endpoint_functions.data.disclosure import names_shared_by
 from endpoint_functions.data.loading import opened, source_key
+from endpoint_functions.data.survey import schema
+from endpoint_functions.data.survey.disclosure import names_shared_by
 from endpoint_functions.site.min_samples import check_size
 from endpoint_functions.site.worker import Worker
 from endpoint_functions.train.distributed.ranks import count_processes
@@ -15,7 +15,7 @@ def survey(worker: Worker, share: int) -> None:
     clients, objective = worker.site.clients, worker.site.objective
     policy = worker.workspace.policy
     with worker.timing_load(), names_shared_by(policy.min_count if policy else 1):
-        found = data.survey(clients, objective, private=worker.site.privacy is not None)
+        found = schema.survey(clients, objective, private=worker.site.privacy is not None)
         first_of_source = {source_key(own): n for n, own in reversed(list(enumerate(clients)))}
         found["fingerprints"] = {
             str(position): worker.fingerprint(clients[position])

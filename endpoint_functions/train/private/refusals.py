@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.data import Samples
-from endpoint_functions.data.user_dataset import Iterated
+from endpoint_functions.data.custom.dataset import Iterated
 from endpoint_functions.objectives import Objective, name_of
 from endpoint_functions.objectives.base import feeds_itself, is_pure
 from endpoint_functions.privacy.settings import Privacy

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from endpoint_functions.common.device import raise_if_task_is_over
-from endpoint_functions.data.pooling import take_from_each
 from endpoint_functions.data.samples import Resident
+from endpoint_functions.data.splits.pool import take_from_each
 from endpoint_functions.objectives.batches import main_output
 from endpoint_functions.train.batches import Batches
 from endpoint_functions.train.client import client_seed

@@ -12,8 +12,8 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from endpoint_functions.data.audio.spectrograms import HOP, RATE, log_mel
-from endpoint_functions.data.categorical import as_written, normalize_name
 from endpoint_functions.data.images.decoding import decode
+from endpoint_functions.data.sources.names import as_written, normalize_name
 from endpoint_functions.data.tables.cells import is_missing, lacks_number, text
 from endpoint_functions.data.tables.encoders import category_name, has_near_twins
 from orchestrator.results.standalone.files import preprocessing

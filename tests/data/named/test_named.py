@@ -87,7 +87,8 @@ def test_a_flat_folder_of_gz_files_is_read_in_place_without_torchvision(tmp_path
     script = (
         "import sys; from endpoint_functions import data, models, objectives\n"
         "goal = objectives.as_objective('classification')\n"
-        "report = data.survey([data.Data('FashionMNIST', root=sys.argv[1])], goal)\n"
+        "from endpoint_functions.data.survey.schema import survey\n"
+        "report = survey([data.Data('FashionMNIST', root=sys.argv[1])], goal)\n"
         "schema = models.agree({'a': report['summary']}, goal, 'lenet')\n"
         "models.build_model(models.Model('lenet'), schema, goal)\n"
         "print(report['train'], 'torchvision' in sys.modules)"

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data import Data, forget, load, load_test, survey
+from endpoint_functions.data import Data, forget, load, load_test
+from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.models import agree
 from endpoint_functions.objectives import as_objective
 from tests.data.opening import CPU, everything, picture, read, write

@@ -1,6 +1,7 @@
 """Small tables, and what a site says of them."""
 
-from endpoint_functions.data import Data, as_data, forget, survey
+from endpoint_functions.data import Data, as_data, forget
+from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.objectives import as_objective
 from tests.data.opening import crossed, write
 

@@ -10,7 +10,7 @@ import torch
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import Data, readers
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables import chunk
 from endpoint_functions.data.tables.chunks import chunks
 from tests.data.opening import read, write

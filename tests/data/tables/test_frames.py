@@ -10,8 +10,8 @@ import pytest
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import Data, Preprocessor, readers
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.unlabelled import open_unlabelled
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.unlabelled.openers import open_unlabelled
 from tests.data.opening import read, write
 from tests.data.tables.surveys import plain, report, table
 
@@ -155,7 +155,8 @@ def test_other_tables_need_no_pandas(tmp_path):
     path = table(tmp_path / "a.csv", "x,label", ["1,a", "2,b"])
     script = (
         "import sys; sys.modules['pandas'] = None\n"
-        "from endpoint_functions.data import readers, source\n"
+        "from endpoint_functions.data import readers\n"
+        "from endpoint_functions.data.sources import request as source\n"
         f"print(len(readers.read(source.Request({str(path)!r}))[0]))\n"
         f"readers.read(source.Request({str(path)!r}, options={{'prepare': abs}}))"
     )

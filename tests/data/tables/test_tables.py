@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from endpoint_functions.common.errors import BadReplyError, FedspanError
-from endpoint_functions.data import Data, survey
+from endpoint_functions.data import Data
+from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.data.tables import chunk as tables
 from endpoint_functions.models import agree
 from endpoint_functions.objectives import as_objective

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical, natural_order, normalize_name
-from endpoint_functions.data.disclosure import CLASSES_STAY
 from endpoint_functions.data.preprocessor import Encoder, Json
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.summaries import scaling
+from endpoint_functions.data.sources.names import Categorical, natural_order, normalize_name
+from endpoint_functions.data.survey.disclosure import CLASSES_STAY
+from endpoint_functions.data.survey.summaries import scaling
 
 MOST_CLASSES = 100_000
 _NOT_AGREED = "among those agreed for the run. List every class in the sites' Data(classes=...)"

@@ -9,12 +9,12 @@ import numpy as np
 from endpoint_functions.common.errors import BadReplyError, FedspanError
 from endpoint_functions.common.text import printable
 from endpoint_functions.data.description import Data
-from endpoint_functions.data.disclosure import withhold_small_moments
-from endpoint_functions.data.fields import RawData
 from endpoint_functions.data.loading import OpenedSource, opened, source_key
 from endpoint_functions.data.preprocessor import Json, encoder_type
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.summaries import DisagreementError, merge
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.survey.disclosure import withhold_small_moments
+from endpoint_functions.data.survey.summaries import DisagreementError, merge
 from endpoint_functions.objectives import Objective
 
 MOST_CLIENTS_LISTED = 1000

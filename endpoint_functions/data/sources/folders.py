@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.disclosure import CLASSES_STAY, FEW_CLASSES
-from endpoint_functions.data.fields import Field
-from endpoint_functions.data.files import entries, suffix, walk
-from endpoint_functions.data.formats import TABLES, refuse_format
-from endpoint_functions.data.missing_names import refuse_missing
 from endpoint_functions.data.preprocessor import Json
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.targets import Classes, NamedTargets, from_cells
+from endpoint_functions.data.sources.fields import Field
+from endpoint_functions.data.sources.files import entries, suffix, walk
+from endpoint_functions.data.sources.formats import TABLES, refuse_format
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.survey.disclosure import CLASSES_STAY, FEW_CLASSES
+from endpoint_functions.data.targets.fields import Classes, NamedTargets, from_cells
+from endpoint_functions.data.targets.missing_names import refuse_missing
 
 # What people keep beside their samples. Any other file may be a sample, so it is not passed over.
 _NOTES = {*TABLES, ".txt", ".md", ".rst", ".pdf", ".doc", ".docx", ".html", ".log", ".json", ".xml"}

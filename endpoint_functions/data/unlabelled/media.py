@@ -1,4 +1,4 @@
-"""The openers in `unlabelled.OPENERS` for arrays, images, texts and sound."""
+"""The openers in `openers.OPENERS` for arrays, images, texts and sound."""
 
 import os
 from collections.abc import Sequence
@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data import array_reader
-from endpoint_functions.data.arrays import Array
+from endpoint_functions.data.arrays import reader as array_reader
+from endpoint_functions.data.arrays.field import Array
 from endpoint_functions.data.audio import speech
 from endpoint_functions.data.audio.class_folders import Clips
 from endpoint_functions.data.audio.encoders import UtteranceEncoder
 from endpoint_functions.data.audio.sound_files import SoundFiles
-from endpoint_functions.data.fields import RawData
-from endpoint_functions.data.files import suffix, walk
-from endpoint_functions.data.folders import samples_under
-from endpoint_functions.data.formats import ARRAYS, AUDIO, IMAGES, TABLES
 from endpoint_functions.data.images import coco, listed
 from endpoint_functions.data.images.boxes import DetectionImages
 from endpoint_functions.data.images.decoding import ImageFiles
 from endpoint_functions.data.named import leaf
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.files import suffix, walk
+from endpoint_functions.data.sources.folders import samples_under
+from endpoint_functions.data.sources.formats import ARRAYS, AUDIO, IMAGES, TABLES
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.text import table_columns
 from endpoint_functions.data.text.documents import Documents
 from endpoint_functions.data.text.store import TextStore

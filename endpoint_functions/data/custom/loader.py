@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.seeding import seeded
+from endpoint_functions.data.custom.wrappers import random_parts, reseed
 from endpoint_functions.data.samples import Batch, Ordered, Samples
-from endpoint_functions.data.wrappers import random_parts, reseed
 
 MOST_BATCHES = 1_000_000
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical, class_name
-from endpoint_functions.data.fields import RawData
 from endpoint_functions.data.preprocessor import Json
 from endpoint_functions.data.samples import Relabelled, Samples
-from endpoint_functions.data.targets import Classes
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.names import Categorical, class_name
+from endpoint_functions.data.targets.fields import Classes
 
 Renames = Mapping[int | str, int | str]
 

@@ -4,12 +4,12 @@ from itertools import chain
 from pathlib import Path
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.fields import RawData, TrainTest
-from endpoint_functions.data.files import entries, own_splits, suffix
-from endpoint_functions.data.formats import IMAGES, TABLES
 from endpoint_functions.data.images.folder import has_classes, read_classes
 from endpoint_functions.data.images.listed import read_listed
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData, TrainTest
+from endpoint_functions.data.sources.files import entries, own_splits, suffix
+from endpoint_functions.data.sources.formats import IMAGES, TABLES
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import text
 from endpoint_functions.data.tables.chunks import Chunk, Table
 from endpoint_functions.data.tables.kinds import named_columns

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.disclosure import FEWEST_SAMPLES, STATISTICS_STAY
-from endpoint_functions.data.fields import RESIDENT_BYTES, Field
-from endpoint_functions.data.hdf5 import Hdf5Array
+from endpoint_functions.data.arrays.hdf5 import Hdf5Array
 from endpoint_functions.data.preprocessor import Encoder, Json, Preprocessor
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.summaries import moments, pool, scaling
+from endpoint_functions.data.sources.fields import RESIDENT_BYTES, Field
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.survey.disclosure import FEWEST_SAMPLES, STATISTICS_STAY
+from endpoint_functions.data.survey.summaries import moments, pool, scaling
 
 MOST_SCALED = 100_000  # vectors longer than this are scaled as a whole, to keep summaries small
 _CHUNK_VALUES = 2**19

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical, normalize_name
 from endpoint_functions.data.preprocessor import Encoder, Json, Preprocessor
 from endpoint_functions.data.samples import Batch, BatchReader, OnDemand, Resident, Rows, Sampler
+from endpoint_functions.data.sources.names import Categorical, normalize_name
 
 RESIDENT_BYTES = 256 * 2**20  # encoded inputs up to this size are kept as one tensor
 

@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical, as_written, class_name, normalize_name
-from endpoint_functions.data.disclosure import CLASSES_STAY, are_classes, is_rare
-from endpoint_functions.data.fields import RESIDENT_BYTES, Field
-from endpoint_functions.data.missing import MISSING
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.soft_labels import BAD_PROBABILITY, SoftLabels, bad_probabilities
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.summaries import moments
-from endpoint_functions.data.survival import BAD_EVENT, BAD_TIME, Survival, bad_times
-from endpoint_functions.data.target_encoders import (
+from endpoint_functions.data.sources.fields import RESIDENT_BYTES, Field
+from endpoint_functions.data.sources.missing import MISSING
+from endpoint_functions.data.sources.names import (
+    Categorical,
+    as_written,
+    class_name,
+    normalize_name,
+)
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.survey.disclosure import CLASSES_STAY, are_classes, is_rare
+from endpoint_functions.data.survey.summaries import moments
+from endpoint_functions.data.targets.encoders import (
     MOST_CLASSES,
     ClassEncoder,
     NameEncoder,
@@ -30,6 +33,12 @@ from endpoint_functions.data.target_encoders import (
     ValueEncoder,
     too_many_classes,
 )
+from endpoint_functions.data.targets.soft_labels import (
+    BAD_PROBABILITY,
+    SoftLabels,
+    bad_probabilities,
+)
+from endpoint_functions.data.targets.survival import BAD_EVENT, BAD_TIME, Survival, bad_times
 
 N = TypeVar("N", bound=NameEncoder)
 

@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.fields import Field
 from endpoint_functions.data.preprocessor import Json
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.target_encoders import TargetEncoder
+from endpoint_functions.data.sources.fields import Field
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.targets.encoders import TargetEncoder
 
 BAD_TIME = "a time must be a number from 0 to 1e38"
 BAD_EVENT = "an event is 1 if it was seen and 0 if the time is censored"

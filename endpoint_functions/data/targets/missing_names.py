@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from endpoint_functions.data.missing import MISSING
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.targets import NamedTargets
+from endpoint_functions.data.sources.missing import MISSING
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.targets.fields import NamedTargets
 
 
 def refuse_missing(labels: NamedTargets[Any], whose: str, request: Request) -> None:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError, require
-from endpoint_functions.data.fields import Field, RawData, TrainTest
 from endpoint_functions.data.preprocessor import Encoder, Json
 from endpoint_functions.data.samples import Batch, Rows
-from endpoint_functions.data.source import Request, bounded
+from endpoint_functions.data.sources.fields import Field, RawData, TrainTest
+from endpoint_functions.data.sources.request import Request, bounded
 
 LONGEST_EPISODE = 100_000  # for an environment with no limit of its own
 LARGEST_BUFFER = 4 * 2**30

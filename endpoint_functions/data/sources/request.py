@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from endpoint_functions.common.errors import FedspanError, did_you_mean
-from endpoint_functions.data.files import entries, own_splits, suffix
+from endpoint_functions.data.sources.files import entries, own_splits, suffix
 
 T = TypeVar("T")
 

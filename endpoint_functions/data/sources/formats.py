@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.files import suffix
+from endpoint_functions.data.sources.files import suffix
 
 IMAGES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),

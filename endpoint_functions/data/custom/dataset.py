@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical
+from endpoint_functions.data.custom.loader import Loaded, Streamed
+from endpoint_functions.data.custom.wrappers import Collate, collate_of, random_parts, reseed
 from endpoint_functions.data.description import is_dataset
-from endpoint_functions.data.fields import RESIDENT_BYTES, Field, RawData, TrainTest
 from endpoint_functions.data.preprocessor import Encoder, Json, Preprocessor
 from endpoint_functions.data.samples import Batch, OnDemand, Resident, Rows, Sampler, Samples
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.target_encoders import MOST_CLASSES
-from endpoint_functions.data.user_loader import Loaded, Streamed
-from endpoint_functions.data.wrappers import Collate, collate_of, random_parts, reseed
+from endpoint_functions.data.sources.fields import RESIDENT_BYTES, Field, RawData, TrainTest
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.targets.encoders import MOST_CLASSES
 from endpoint_functions.objectives.batches import inputs_and_targets
 
 # How much is read to learn the number of classes, from a Dataset that does not list its labels.

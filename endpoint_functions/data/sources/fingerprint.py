@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.fields import Field, RawData
+from endpoint_functions.data.custom.dataset import UserDataset
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.user_dataset import UserDataset
+from endpoint_functions.data.sources.fields import Field, RawData
+from endpoint_functions.data.sources.names import Categorical
 from endpoint_functions.wire.tensors import raw_bytes
 
 VERSION = "1"

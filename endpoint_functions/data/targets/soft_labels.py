@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.categorical import Categorical
-from endpoint_functions.data.fields import Field
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Batch, Rows
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.target_encoders import ClassEncoder
+from endpoint_functions.data.sources.fields import Field
+from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.targets.encoders import ClassEncoder
 
 BAD_PROBABILITY = "soft labels lie between 0 and 1, and those of several classes add up to 1"
 _ROUNDING = 0.02  # as in 0.33, 0.33 and 0.33

@@ -15,16 +15,17 @@ import torch
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data import hdf5, spill
-from endpoint_functions.data.arrays import Array, Arrays
-from endpoint_functions.data.categorical import Categorical, class_name, normalize_name
-from endpoint_functions.data.fields import Field, RawData, TrainTest
-from endpoint_functions.data.files import entries, own_splits, suffix
-from endpoint_functions.data.formats import ARRAYS, HDF5
-from endpoint_functions.data.hdf5 import Hdf5Array
+from endpoint_functions.data.arrays import hdf5
+from endpoint_functions.data.arrays.field import Array, Arrays
+from endpoint_functions.data.arrays.hdf5 import Hdf5Array
 from endpoint_functions.data.images.field import ImageArray
-from endpoint_functions.data.source import Request
-from endpoint_functions.data.targets import from_array
+from endpoint_functions.data.sources import spill
+from endpoint_functions.data.sources.fields import Field, RawData, TrainTest
+from endpoint_functions.data.sources.files import entries, own_splits, suffix
+from endpoint_functions.data.sources.formats import ARRAYS, HDF5
+from endpoint_functions.data.sources.names import Categorical, class_name, normalize_name
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.targets.fields import from_array
 
 Named = dict[str, Array]
 

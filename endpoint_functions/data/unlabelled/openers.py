@@ -10,20 +10,20 @@ from torch import Tensor
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.names import import_by_name
 from endpoint_functions.data.description import Data, parts_of, recipe_of
-from endpoint_functions.data.fields import RawData
 from endpoint_functions.data.preprocessor import Preprocessor
 from endpoint_functions.data.samples import Batch, Rows
-from endpoint_functions.data.source import Request
+from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.request import Request
 
 # By the kind of the model's inputs: a function (request, preprocessor) -> RawData with no targets.
 OPENERS = {
     "table": "tables.unlabelled:read",
-    "arrays": "unlabelled_media:read_arrays",
-    "images": "unlabelled_media:read_images",
-    "scenes": "unlabelled_media:read_scenes",
-    "documents": "unlabelled_media:read_documents",
-    "clips": "unlabelled_media:read_clips",
-    "utterances": "unlabelled_media:read_utterances",
+    "arrays": "unlabelled.media:read_arrays",
+    "images": "unlabelled.media:read_images",
+    "scenes": "unlabelled.media:read_scenes",
+    "documents": "unlabelled.media:read_documents",
+    "clips": "unlabelled.media:read_clips",
+    "utterances": "unlabelled.media:read_utterances",
 }
 # So that the `Data` that a run trained on can be given as it is.
 _FOR_TRAINING = ("label", "classes", "uncertain", "augment", "transform", "ignore")

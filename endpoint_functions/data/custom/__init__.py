@@ -1,0 +1,1 @@
+"""Data that a user's own code gives: a `Dataset`, a `DataLoader` or an environment."""

@@ -1,0 +1,1 @@
+"""What is predicted: reading it at a site, and encoding it for the model."""

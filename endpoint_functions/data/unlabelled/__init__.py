@@ -1,0 +1,1 @@
+"""Samples that have no labels, for a trained model to predict."""
