@@ -161,6 +161,24 @@ class _RetryOn(TorchFunctionMode):
             return func(*to_device(args, self._device), **to_device(kwargs or {}, self._device))
 
 
+def upload(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Tensors from the CPU on `device`, without a wait where pinned memory allows that."""
+    pins = capabilities(device).pinned_memory
+    return {
+        name: (tensor.pin_memory() if pins else tensor).to(device, non_blocking=pins)
+        for name, tensor in tensors.items()
+    }
+
+
+def download(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors on the CPU. Those of a GPU come through pinned memory, with one wait for all."""
+    pinned = {t.device for t in tensors.values() if capabilities(t.device).pinned_memory}
+    copies = {name: t.to("cpu", non_blocking=t.device in pinned) for name, t in tensors.items()}
+    for device in pinned:
+        _gpu_module(device).current_stream(device).synchronize()
+    return copies
+
+
 def to_device(value: Any, device: torch.device | str, non_blocking: bool = False) -> Any:
     """A batch with every tensor in it on `device`, however they are nested."""
     if isinstance(value, Tensor):

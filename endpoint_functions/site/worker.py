@@ -22,6 +22,7 @@ from endpoint_functions.common.device import (
     fallback_notice,
     raise_if_task_is_over,
     release_memory,
+    upload,
 )
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.process import worker_number
@@ -235,7 +236,7 @@ class Worker:
         return _memory.fingerprints.get((self.task.setup["site"], blob), by_source)
 
     def read(self, blob: str) -> dict[str, Tensor]:
-        return {name: t.to(self.device) for name, t in self.workspace.tensors(blob).items()}
+        return upload(self.workspace.tensors(blob), self.device)
 
     def received(self) -> dict[str, Tensors]:
         """The task's groups on the device, read once for all its clients."""
@@ -281,5 +282,5 @@ class Worker:
     def finish(self) -> None:
         self._received = {}
         if "_built" in vars(self):
-            self.replica.model.zero_grad()
+            self.replica.rest()
         release_memory(self.device)

@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -193,6 +193,11 @@ class Client:
         seed = self._seed + len(self._passes) + 1
         self._passes.append(Batches(self._worker, self._train, training, seed, stop_at))
         return self._passes[-1]
+
+
+def tensors_of(client: Client, names: Iterable[str]) -> dict[str, Tensor]:
+    """Views of any tensors in the client's copy of the model."""
+    return client._replica.current(names)
 
 
 def reported_by(client: Client) -> dict[str, float]:

@@ -103,6 +103,10 @@ class Replica:
         for part in self._staying_in_eval:
             part.eval()
 
+    def rest(self) -> None:
+        """Let go of what only a task needs."""
+        self.model.zero_grad()
+
     def after_training(self) -> None:
         """Find the tensors again, and refuse a change that the update could not carry."""
         self._find_tensors()

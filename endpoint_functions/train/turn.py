@@ -1,7 +1,6 @@
 """One client's turn, started over when a faster or larger way to step fails."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
@@ -26,9 +25,8 @@ def take_turn(
     learn: Callable[[Client], T],
     *,
     stop_at: float,
-    timing_load: Callable[[], AbstractContextManager[object]],
 ) -> tuple[Client, T]:
-    """Call `learn` with a new `Client`, which is made within `timing_load()`.
+    """Call `learn` with a new `Client`.
 
     It is called again with twice the micro-batches when memory runs out, and without channels last
     when the model reshapes its activations in a way that this layout does not allow.
@@ -39,7 +37,7 @@ def take_turn(
     micro_batches = 1
     while True:
         replica.arrange(channels_last=pays and replica.suits_channels_last)
-        with timing_load():
+        with worker.timing_load():
             client = client_for(worker, assignment, micro_batches=micro_batches, stop_at=stop_at)
         try:
             with restoring_thread():

@@ -1,6 +1,7 @@
 """What training needs from the worker that it runs in."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
@@ -63,6 +64,12 @@ class WorkerView(Protocol):
         """A group sent to one client, on the device."""
 
     def read_state(self, assignment: Assignment) -> dict[str, Tensors]: ...
+
+    def timing_load(self) -> AbstractContextManager[object]:
+        """The time within it counts as loading, and not as training."""
+
+    def failing_alone(self, client: int) -> AbstractContextManager[object]:
+        """An error within it is this client's, and goes no further unless it ends the task."""
 
     def notice(self, text: str) -> None:
         """Tell the user, through the task's reply."""

@@ -8,26 +8,20 @@ With "global_model", the learner does not first fit the model to each client.
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor, nn
-
 from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.data import Samples
 from endpoint_functions.learners import Learner
-from endpoint_functions.objectives.base import is_pure
 from endpoint_functions.objectives.whole_client import metrics_of
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.train.batched.choice import pooled_training
 from endpoint_functions.train.client import Client
 from endpoint_functions.train.measure import Counts, add_counts, counts_to_json, measure
 from endpoint_functions.train.private.choice import client_for
-from endpoint_functions.train.together.trials import is_dense_network, keeps_samples_apart
 from endpoint_functions.wire.counts import joined
 from endpoint_functions.wire.messages import Assignment
 from endpoint_functions.wire.replies import ClientResult
 
 MOST_CLIENTS_LISTED = 1000
-DENSE_BATCH_VALUES = 1 << 22
-"""In one batch of a dense network, at its inputs or at its widest layer."""
 
 
 def evaluate(worker: Worker, share: int) -> None:
@@ -66,7 +60,7 @@ def _in_one_pass(worker: Worker, assignments: Sequence[Assignment]) -> Counts | 
     """None where that might not give what their own turns would. Those also name any failure."""
     has_own_models = _is_personal(worker) or any(part.groups for part in assignments)
     personalizes = type(worker.learner).personalize is not Learner.personalize
-    if has_own_models or personalizes or not is_pure(worker.objective):
+    if has_own_models or personalizes:
         return None
     clients = tuple(assignment.client for assignment in assignments)
     measured = {}
@@ -77,26 +71,14 @@ def _in_one_pass(worker: Worker, assignments: Sequence[Assignment]) -> Counts | 
                 samples = worker.pooled_to_measure(clients, part)
             if samples is None:
                 return None
-            inputs, _ = samples.take(torch.arange(min(len(samples), 4)))
-            if len(inputs) and not keeps_samples_apart(client.model.eval(), inputs):
+            if (training := pooled_training(worker, samples)) is None:
                 return None
-            if (
-                len(inputs)
-                and is_dense_network(client.model)
-                and not worker.training.eval_batch_size
-            ):
-                size = _dense_batch_size(client.model, inputs[0])
-                client.training = replace(worker.training, eval_batch_size=size)
+            client.training = training
             measured[prefix] = _measure(worker, client, [samples])
     except Exception as error:
         raise_if_task_is_over(error, worker.device)
         return None
     return joined(measured)
-
-
-def _dense_batch_size(model: nn.Module, sample: Tensor) -> int:
-    widths = [max(weight.shape) for weight in model.parameters()]
-    return max(256, DENSE_BATCH_VALUES // max(512, sample.numel(), *widths))
 
 
 def _is_personal(worker: Worker) -> bool:

@@ -1,8 +1,6 @@
 """Tasks that call the learner for each client in turn, and send back what it makes."""
 
-import math
-import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -12,23 +10,17 @@ from endpoint_functions.learners.fedprox import ProximalLearner
 from endpoint_functions.site import outbound
 from endpoint_functions.site.min_samples import check_coverage
 from endpoint_functions.site.worker import Worker
-from endpoint_functions.train.client import KEPT, Client, reported_by
+from endpoint_functions.train.batched.steps import Trained
+from endpoint_functions.train.client import KEPT, Client, reported_by, tensors_of
+from endpoint_functions.train.cohort import Batching, Turn, Work, train_cohort
 from endpoint_functions.train.measure import Counts, add_counts, counts_to_json
-from endpoint_functions.train.together.choice import choose_groups
-from endpoint_functions.train.together.steps import train_group
-from endpoint_functions.train.turn import take_turn
-from endpoint_functions.wire.mean import Mean, Update
-from endpoint_functions.wire.messages import Assignment
+from endpoint_functions.wire.mean import Update
 from endpoint_functions.wire.replies import ClientResult
-
-Work = Callable[[Client], Update]
 
 
 def train(worker: Worker, share: int) -> Update | None:
-    mean = Mean(worker.learner.summed)
-    _train_together(worker, share, mean)
-    done = {result.client for result in worker.reply.clients}
-    return _take_turns(worker, share, partial(_call_learner, worker, "train"), mean, done)
+    work = partial(_call_learner, worker, "train")
+    return _take_turns(worker, share, work, worker.learner.summed, _batching(worker))
 
 
 def ask(worker: Worker, share: int) -> Update | None:
@@ -36,7 +28,7 @@ def ask(worker: Worker, share: int) -> Update | None:
     method, learner = worker.task.arguments["method"], worker.learner
     if method.startswith("__") or not callable(getattr(type(learner), method, None)):
         raise FedspanError(f"{type(learner).__name__} has no method {method!r} to ask for")
-    return _take_turns(worker, share, partial(_call_learner, worker, method), Mean(learner.summed))
+    return _take_turns(worker, share, partial(_call_learner, worker, method), learner.summed)
 
 
 def personalize(worker: Worker, share: int) -> Update | None:
@@ -44,27 +36,24 @@ def personalize(worker: Worker, share: int) -> Update | None:
 
     def own_model(client: Client) -> Update:
         worker.learner.personalize(client)
-        weights = worker.replica.current(worker.layouts["model"])
+        weights = tensors_of(client, worker.layouts["model"])
         return Update((client.index,), client.samples, {"model": weights})
 
-    return _take_turns(worker, share, own_model, Mean())
+    return _take_turns(worker, share, own_model)
 
 
-def _train_together(worker: Worker, share: int, mean: Mean) -> None:
-    """The fast path, for those clients that it suits."""
+def _batching(worker: Worker) -> Batching | None:
+    """None where each client's own update is needed."""
+
+    def accept(update: Update, trained: list[Trained], seconds: float) -> Update:
+        update = outbound.from_client(worker, update)
+        worker.reply.clients += [ClientResult(*own, seconds=seconds) for own in trained]
+        return update
+
     needs_each = worker.task.single or not outbound.SUIT_A_GROUP.issuperset(outbound.BEFORE_MEAN)
     needs_each |= worker.site.privacy is not None or worker.workspace.policy is not None
     mu = None if needs_each else _proximal_term(worker.learner)
-    with worker.timing_load():
-        _ = worker.replica  # a model that cannot be built fails the task, and not each client
-        groups = choose_groups(worker, worker.task.shares[share], mu=mu)
-    for group in groups:
-        started = time.monotonic()
-        if together := train_group(worker, group, mu or 0.0):
-            update, trained = together
-            mean.add(outbound.from_client(worker, update))
-            seconds = (time.monotonic() - started) / len(group)
-            worker.reply.clients += [ClientResult(*own, seconds=seconds) for own in trained]
+    return None if mu is None else Batching(mu, accept)
 
 
 def _proximal_term(learner: Learner) -> float | None:
@@ -75,39 +64,32 @@ def _proximal_term(learner: Learner) -> float | None:
 
 
 def _take_turns(
-    worker: Worker, share: int, work: Work, mean: Mean, done: Container[int] = ()
+    worker: Worker,
+    share: int,
+    work: Work,
+    summed: frozenset[str] = frozenset(),
+    batching: Batching | None = None,
 ) -> Update | None:
-    """One client's failure is noted in the reply, and the others go on."""
     task = worker.task
     first = sum(map(len, task.shares[:share]))
-    turns = [
-        (i, part) for i, part in enumerate(task.shares[share], first) if part.client not in done
-    ]
-    end = time.monotonic() + (worker.training.seconds or math.inf)
     local: Counts = {}
-    for taken, (position, assignment) in enumerate(turns):
-        mean.detach()
-        now = time.monotonic()
-        stop_at = now + (end - now) / (len(turns) - taken)
-        with worker.failing_alone(assignment.client):
-            update, counts = _turn(worker, assignment, position, work, stop_at)
-            local = add_counts([local, counts])
-            if not task.single:
-                mean.add(update)
+
+    def accept(turn: Turn) -> Update | None:
+        nonlocal local
+        update, counts = _accept(worker, turn, first + turn.place)
+        local = add_counts([local, counts])
+        return None if task.single else update
+
+    mean = train_cohort(worker, task.shares[share], work, accept, summed=summed, batching=batching)
     worker.reply.counts = counts_to_json(local)
-    return None if task.single else mean.result()
+    return None if task.single else mean
 
 
-def _turn(
-    worker: Worker, assignment: Assignment, position: int, work: Work, stop_at: float
-) -> tuple[Update, Counts]:
+def _accept(worker: Worker, turn: Turn, position: int) -> tuple[Update, Counts]:
     """The client's update, and the counts of its own model if `evaluate_local` asks for them."""
-    task, reply, started = worker.task, worker.reply, time.monotonic()
-    client, update = take_turn(
-        worker, assignment, work, stop_at=stop_at, timing_load=worker.timing_load
-    )
+    task, reply, assignment, client = worker.task, worker.reply, turn.assignment, turn.client
     check_coverage(worker, client)
-    update = outbound.from_client(worker, update)
+    update = outbound.from_client(worker, turn.update)
     result = _result_of(worker, client)
     outbound.refuse_infinite_loss(result.loss or 0)
     trains = task.kind == "train"
@@ -121,7 +103,7 @@ def _turn(
             reply.updates = [header for header in reply.updates if header.position != position]
             raise
         reply.stateful.append(assignment.client)
-    reply.clients.append(replace(result, seconds=time.monotonic() - started))
+    reply.clients.append(replace(result, seconds=turn.seconds))
     return update, counts
 
 
@@ -152,6 +134,6 @@ def _call_learner(worker: Worker, method: str, client: Client) -> Update:
             f"that it is declared to send: {', '.join(worker.layouts)}"
         )
     if kept := worker.job.roles.kept:
-        client.state[KEPT] = worker.replica.current(kept)
+        client.state[KEPT] = tensors_of(client, kept)
     scalars = {name: float(value) for name, value in client.scalars.items()}
     return Update((client.index,), client.samples, {g: groups[g] for g in worker.layouts}, scalars)

@@ -37,8 +37,6 @@ class Stack:
         return None if in_loss is None else in_loss.grad
 
     def mean(self, shares: Tensor) -> Tensor:
-        if bool((shares == shares[0]).all()):  # this keeps the bits of version 0.1
-            return self.values.mean(0)
         mean: Tensor = torch.tensordot(shares.to(self.values), self.values, dims=1)
         return mean
 

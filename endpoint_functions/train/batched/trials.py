@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from endpoint_functions.objectives.batches import main_output
-from endpoint_functions.train.together.layers import Layers, Whole
+from endpoint_functions.train.batched.layers import Layers, Whole
 
 Trial = Callable[[nn.Module, Tensor], bool]
 

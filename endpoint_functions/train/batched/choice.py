@@ -5,13 +5,17 @@ Groups follow from shapes and settings, never from timings, so a seed still give
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
 
 from endpoint_functions.common.capabilities import capabilities
 from endpoint_functions.common.device import raise_if_task_is_over
-from endpoint_functions.data.samples import Resident
+from endpoint_functions.data.samples import Resident, Samples
 from endpoint_functions.objectives.base import is_pure
+from endpoint_functions.train.batched.trials import is_dense_network, keeps_samples_apart
 from endpoint_functions.train.optimizers import is_plain_sgd
-from endpoint_functions.train.together.trials import is_dense_network
+from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.messages import Assignment
 
@@ -23,18 +27,20 @@ MOST_PADDED = 128
 """Samples in a batch that others may be padded to. A larger one gains little from a group."""
 MOST_STEPS = 100
 """A group does not watch the clock, so it must be brief."""
+DENSE_BATCH_VALUES = 1 << 22
+"""In one batch that a dense network is measured on, at its inputs or at its widest layer."""
 
 Group = list[tuple[Assignment, Resident]]
 
 
 def choose_groups(
-    worker: WorkerView, assignments: Sequence[Assignment], *, mu: float | None
+    worker: WorkerView, assignments: Sequence[Assignment], *, mu: float
 ) -> list[Group]:
     """The clients that take this fast path, which must do just what their own turns would.
 
-    `mu` is the learner's proximal term, 0 for FedAvg. None says that it does anything else.
+    `mu` is the learner's proximal term, 0 for FedAvg.
     """
-    if mu is None or len(assignments) < FEWEST_ALIKE or not _is_ordinary(worker):
+    if len(assignments) < FEWEST_ALIKE or not _is_ordinary(worker):
         return []
     weights = sum(parameter.numel() for parameter in worker.replica.parameters.values())
     largest = MOST_VALUES // weights
@@ -54,6 +60,20 @@ def choose_groups(
         count = math.ceil(len(own) / largest)
         groups += [own[start::count] for start in range(count)]
     return groups
+
+
+def pooled_training(worker: WorkerView, samples: Samples) -> Training | None:
+    """The settings to measure several clients' samples with, if they may share their batches."""
+    training, model = worker.training, worker.replica.model
+    if not is_pure(worker.objective):
+        return None
+    inputs, _ = samples.take(torch.arange(min(len(samples), 4)))
+    if len(inputs) and not keeps_samples_apart(model.eval(), inputs):
+        return None
+    if not len(inputs) or training.eval_batch_size or not is_dense_network(model):
+        return training
+    widest = max(512, inputs[0].numel(), *(max(weight.shape) for weight in model.parameters()))
+    return replace(training, eval_batch_size=max(256, DENSE_BATCH_VALUES // widest))
 
 
 def likeness(samples: Resident) -> tuple[int, int]:

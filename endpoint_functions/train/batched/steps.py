@@ -10,19 +10,19 @@ from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.data.samples import Resident
 from endpoint_functions.data.splits.pool import take_from_each
 from endpoint_functions.objectives.batches import main_output
-from endpoint_functions.train.batches import Batches
-from endpoint_functions.train.client import client_seed
-from endpoint_functions.train.settings import Training
-from endpoint_functions.train.together.choice import Group, likeness
-from endpoint_functions.train.together.layers import (
+from endpoint_functions.train.batched.choice import Group
+from endpoint_functions.train.batched.layers import (
     Factored,
     Layers,
     Stack,
     Whole,
     gains_from_factors,
 )
-from endpoint_functions.train.together.losses import Losses
-from endpoint_functions.train.together.trials import has_one_row_a_sample, keeps_clients_apart
+from endpoint_functions.train.batched.losses import Losses
+from endpoint_functions.train.batched.trials import has_one_row_a_sample, keeps_clients_apart
+from endpoint_functions.train.batches import Batches
+from endpoint_functions.train.client import client_seed
+from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.mean import Update, is_finite
 
@@ -93,8 +93,7 @@ def _layers(worker: WorkerView, samples: list[Resident], plans: list[list[Tensor
     like = samples[0].inputs
     if not keeps_clients_apart(model, like):
         raise ValueError("the model does not keep the clients of a batch apart")
-    # Clients that are alike are quick enough without factors, and keep the bits of version 0.1.
-    may_factor = len(set(map(likeness, samples))) > 1 and has_one_row_a_sample(model, like)
+    may_factor = has_one_row_a_sample(model, like)
     weights: dict[str, Whole | Factored] = {}
     for name, start in worker.received()["model"].items():
         factored = may_factor and gains_from_factors(start, steps, batch_size)

@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from endpoint_functions.objectives.classification import Classification
-from endpoint_functions.site.tasks import train as train_task
-from endpoint_functions.train.together import choice, layers, losses
+from endpoint_functions.train import cohort
+from endpoint_functions.train.batched import choice, layers, losses
 from orchestrator import Data, Training
 from orchestrator.algorithms import FedProx
 from tests.helpers import assert_same_bits, blobs, site, small_net, train
@@ -25,14 +25,14 @@ def either_form(request, monkeypatch):
 
 @pytest.fixture
 def group_sizes(monkeypatch):
-    sizes, real = [], train_task.train_group
+    sizes, real = [], cohort.train_group
 
     def noting(worker, assignments, mu):
         result = real(worker, assignments, mu)
         sizes.append(result and len(assignments))
         return result
 
-    monkeypatch.setattr(train_task, "train_group", noting)
+    monkeypatch.setattr(cohort, "train_group", noting)
     return sizes
 
 
@@ -51,7 +51,6 @@ def run_on(data, model=None, device="cpu", **training):
 )
 def test_a_group_equals_its_clients_one_by_one(settings, group_sizes, monkeypatch):
     monkeypatch.setattr(layers, "STACK_COST", math.inf)
-    monkeypatch.delattr(layers.Factored, "times")  # it would change the bits of a seeded run
     data = blobs(9 * 20 + 2)
     together, again = run_on(data, **settings), run_on(data, **settings)
     assert group_sizes == [7] * 4  # two clients have a sample more, and train alone
