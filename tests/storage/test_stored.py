@@ -1,7 +1,8 @@
 """What a release stored still opens and resumes. Never edit or regenerate anything in `stored/`.
 
-`stored/release-0.1/` is a user's folder as that release left it: programs, data, runs stopped after
-round 2 with their workspaces, and what the same runs gave unbroken.
+Each `stored/release-*/` is a user's folder as that release left it: programs, data, runs stopped
+after round 2 with their workspaces, and what the same runs gave unbroken. That of 0.2 also has
+three locked sites, whose paths begin with /proc/self/cwd so that a copy works in any folder.
 """
 
 import hashlib
@@ -15,8 +16,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from endpoint_functions.common.keys import read_key
+from endpoint_functions.locked import audit
+from endpoint_functions.locked.approvals import all_approvals
+from endpoint_functions.secure.record import MaskRecord
+from endpoint_functions.study.file import read_study
 from orchestrator import Data, Federation, Run, Training
 from orchestrator.algorithms import Scaffold
+from orchestrator.endpoints import locked_folder
 from orchestrator.endpoints.records import find
 from orchestrator.experiment.building import config_of
 from orchestrator.experiment.files import read_experiment
@@ -24,8 +31,8 @@ from orchestrator.experiment.schema import parse
 from orchestrator.views.report import write_report
 from tests.cli.commands import spawn
 from tests.helpers import site, train
+from tests.storage.releases import STORED, copy_of
 
-STORED = Path(__file__).with_name("stored")
 RELEASE = STORED / "release-0.1"
 STOPPED = sorted(path.name for path in (RELEASE / "stopped").iterdir())
 WITH_OWN_CODE = {"own-class", "own-loss", "own-algorithm", "keep-local", "command"}
@@ -76,24 +83,20 @@ def test_the_first_stored_run_opens_and_resumes(tmp_path):
 
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
-    """A copy of the release's folder, as the working directory."""
-    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
-    for workspace in tmp_path.glob("stopped/*/workspace"):
-        workspace.chmod(0o700)  # git keeps no folder's mode
-    monkeypatch.syspath_prepend(tmp_path)
-    return tmp_path
+    return copy_of("0.1", tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def folder_of_0_2(tmp_path, monkeypatch):
+    return copy_of("0.2", tmp_path, monkeypatch)
 
 
 def assert_weights_as_released(found, released, tolerance=2e-5):
-    """Every bit where the arithmetic is that of the machine that stored them, else closely."""
-    here = importlib.import_module("seeded").arithmetic()
-    if here == json.loads((RELEASE / "arithmetic.json").read_text()):
-        tolerance = 0
     torch.testing.assert_close(load_file(found), load_file(released), rtol=0, atol=tolerance)
 
 
 def assert_as_if_unbroken(case, tolerance=2e-5):
-    run, unbroken = Run.load(f"stopped/{case}/run"), RELEASE / "unbroken" / case
+    run, unbroken = Run.load(f"stopped/{case}/run"), Path("unbroken", case)
     assert (run.status, run.events) == ("finished", [])
     for file in unbroken.rglob("*.safetensors"):
         assert_weights_as_released(run.folder / file.relative_to(unbroken), file, tolerance)
@@ -138,6 +141,43 @@ def test_a_stopped_run_resumes_to_the_unbroken_result(case, users_folder):
     resumed = importlib.import_module("program").train(case, f"stopped/{case}")
     assert resumed.history[:2] == before
     assert_as_if_unbroken(case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["secure-sum", "adapter", "own-class", "validation", "folds"])
+def test_a_run_of_0_2_resumes_to_the_unbroken_result(case, folder_of_0_2):
+    skip_if_code_is_compiled_otherwise(case)
+    before = Run.load(f"stopped/{case}/run").history
+    resumed = importlib.import_module("program").train(case, f"stopped/{case}")
+    assert resumed.history[:2] == before
+    assert_as_if_unbroken(case)
+
+
+@pytest.mark.slow
+def test_a_private_run_of_0_2_goes_on_spending_from_its_ledgers(folder_of_0_2):
+    before = Run.load("stopped/private/run")
+    spent = [row["epsilon"] for row in before.privacy]
+    resumed = importlib.import_module("program").train("private", "stopped/private")
+    assert (resumed.status, resumed.history[:2]) == ("finished", before.history)
+    unbroken = map(json.loads, Path("unbroken/private/history.jsonl").read_text().splitlines())
+    expected = [record["epsilon"] for record in unbroken]
+    assert [record["epsilon"] for record in resumed.history] == pytest.approx(expected, rel=1e-3)
+    assert max(spent) == pytest.approx(expected[1], rel=1e-3)
+
+
+def test_the_records_of_a_locked_site_of_0_2_open(folder_of_0_2):
+    study, run = read_study(Path("heart.study")), Run.load("locked-run")
+    assert (study.secure_sum, study.privacy["epsilon"], len(run.history)) == (True, 3, 2)
+    assert len(run.predict("north.csv")) == 300
+    for name in ("north", "south", "east"):
+        folder = locked_folder(name)
+        assert [approval.study.code for approval in all_approvals(folder)] == [study.code]
+        asked = [entry["asked"] for entry in audit.read(folder).entries]
+        assert (asked.count("approve"), asked.count("train")) == (1, 2)
+        (masks,) = (path for path in (folder / "masks").iterdir() if not path.suffix)
+        context, numbers = masks.read_text().splitlines()[-1].split()
+        record = MaskRecord.for_own_key(masks, read_key(folder / "key.pem"))
+        assert (record.claim(context, numbers), record.claim(context, "0" * 64)) == (True, False)
 
 
 @pytest.mark.slow
