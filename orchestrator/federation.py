@@ -32,7 +32,7 @@ from orchestrator.training.config import RunConfig, check_type
 from orchestrator.training.evaluate_once import evaluate_models
 from orchestrator.training.launch import Launch
 from orchestrator.training.passing import passing_session
-from orchestrator.training.privacy import check_settings
+from orchestrator.training.privacy import check_settings, with_unit
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.connecting import channel_key, local_workers, open_channel
 from orchestrator.transport.site_spec import SiteSpec
@@ -227,7 +227,7 @@ class Federation:
         with self._passing_session(training, secure_sum) as session:
             if privacy is not None:
                 check_type("privacy", privacy, Privacy, "Privacy(epsilon=3)")
-                session.privacy = privacy
+                session.privacy = with_unit(privacy, list(map(spec_of, self.sites)))
             if session.privacy:
                 session.privacy_plan = Plan(fits=check_count("rounds", rounds))
                 check_settings(session.privacy, list(map(spec_of, self.sites)), training, objective)

@@ -15,10 +15,12 @@ from torch import nn
 
 from endpoint_functions.code import user_modules
 from endpoint_functions.common.errors import RefusalError
+from endpoint_functions.common.keys import KeyPair
 from endpoint_functions.common.seeding import seeded
 from endpoint_functions.common.weights import unwrap
 from endpoint_functions.data import Data
-from endpoint_functions.data.description import with_seeds
+from endpoint_functions.data.description import recipe_of, with_seeds
+from endpoint_functions.data.loading import groups_of
 from endpoint_functions.job import description
 from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.models.copies import own_copy, with_shapes
@@ -26,6 +28,7 @@ from endpoint_functions.objectives import Objective, as_objective
 from endpoint_functions.study.differences import differences, refusal_of
 from endpoint_functions.study.terms import FREE_TRAINING, Study, StudySite, sha256_of
 from endpoint_functions.study.values import references
+from endpoint_functions.train.limits import Limits
 from endpoint_functions.train.settings import Training
 from endpoint_functions.wire.messages import Json
 
@@ -156,7 +159,15 @@ class ApprovedStudy:
         }
         setup = description.read_site(whole, lambda _: parts)
         # Not by its client's number: with that, a request could choose which rows are held out.
-        return replace(setup, clients=with_seeds([(0, [self._data()])])[0])
+        clients, privacy = with_seeds([(0, [self._data()])])[0], setup.privacy
+        if privacy and privacy.unit != "client" and recipe_of(clients[0]).group:
+            privacy = replace(privacy, unit="group")
+        return replace(setup, clients=clients, privacy=privacy)
+
+    def limits(self, setup: SiteSetup, key: KeyPair) -> Limits:
+        (own,) = setup.clients
+        groups = groups_of(own, setup.objective)[1] if recipe_of(own).group else None
+        return Limits(self.study.min_samples, groups, key.agree(key.public, b"shuffle"))
 
     def read_job(self, asked: Json, objective: Objective) -> Job:
         study = self.study

@@ -8,7 +8,7 @@ from typing import Any
 from endpoint_functions.common.checks import check_count, check_number
 from endpoint_functions.common.errors import FedspanError, suggestion
 
-UNITS = ("sample", "group", "client")
+UNITS = ("auto", "sample", "group", "client")
 LEAST_EPSILON, LEAST_DELTA = 0.05, 1e-12
 SMALLEST, LARGEST = 1e-9, 1e9
 """Of a clip or a noise. Beyond them, single precision could not hold their product's square."""
@@ -28,14 +28,15 @@ class Privacy:
         clip: The largest norm of one unit's gradient, or for "client" of its change in a round.
         noise: The noise's deviation as a multiple of `clip`, if you would rather fix that.
         unit: What is protected: a "sample", a "group" (all rows of one `Data(group=...)`, such as
-            a patient's), or a whole "client".
+            a patient's), or a whole "client". By default it is the group where the data has one,
+            and otherwise the sample.
     """
 
     epsilon: float | None = None
     delta: float = 1e-5
     clip: float = 1.0
     noise: float | None = None
-    unit: str = "sample"
+    unit: str = "auto"
 
     def __post_init__(self) -> None:
         if self.epsilon is None and self.noise is None:

@@ -2,7 +2,7 @@
 
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.site.worker import Worker
-from endpoint_functions.train.client import Client, fewest_covered
+from endpoint_functions.train.client import Client
 
 
 def check_clients(worker: Worker) -> None:
@@ -22,9 +22,3 @@ def check_size(worker: Worker, samples: int) -> None:
 def check_coverage(worker: Worker, client: Client) -> None:
     """From one step on one sample, a linear layer's update gives that sample back."""
     check_size(worker, client.samples)
-    policy = worker.workspace.policy
-    if policy and fewest_covered(client) < policy.min_samples:
-        raise RefusalError(
-            f"an update must cover at least {policy.min_samples} different samples, and this one "
-            "would not. Raise steps or batch_size"
-        )

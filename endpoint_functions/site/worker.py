@@ -40,6 +40,7 @@ from endpoint_functions.site import capture
 from endpoint_functions.site.ledgers import accountant_for, keyed
 from endpoint_functions.site.workspace import Workspace
 from endpoint_functions.train.distributed.errors import RankLostError
+from endpoint_functions.train.limits import Limits
 from endpoint_functions.train.replica import Replica
 from endpoint_functions.train.settings import Training
 from endpoint_functions.wire.messages import Assignment, Json, Task
@@ -156,6 +157,11 @@ class Worker:
     @cached_property
     def accountant(self) -> Accountant | None:
         return accountant_for(self.workspace, self.site, self.task)
+
+    @cached_property
+    def limits(self) -> Limits | None:
+        policy = self.workspace.policy
+        return policy and policy.approved.limits(self.site, policy.key)
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:

@@ -68,18 +68,17 @@ class Batches:
                     "loader_workers are not used"
                 )
         self.steps_an_epoch = math.ceil(len(self._sizes) / training.accumulate)
+        self._limits = worker.limits
+        if self._limits:
+            if not self._own_order:
+                self._limits.refuse_small_steps(training)
+            self.steps_an_epoch = len(self._steps_of_epoch())
         self.seen = 0
-        self._taken: list[Tensor] = []
         self.last_size = 0
         self.out_of_time = False
 
     def __len__(self) -> int:
         return self.training.steps or self.training.epochs * self.steps_an_epoch
-
-    @property
-    def covered(self) -> int:
-        """At least this many of the samples that were `seen` are different ones."""
-        return len(torch.cat(self._taken).unique()) if self._taken else 0
 
     def __iter__(self) -> Iterator[Any]:
         return (batch for [(batch, _)] in self.steps(micro_batches=1))
@@ -122,19 +121,23 @@ class Batches:
         training = self.training
         counted = training.steps or training.seconds
         epochs = itertools.count() if counted else range(training.epochs)
-        steps = (
-            batches[start : start + training.accumulate]
-            for batches in (self._epoch() for _ in epochs)
-            for start in range(0, len(batches), training.accumulate)
-        )
-        for step in itertools.islice(steps, training.steps):
+        most = training.steps
+        if self._limits and not counted:  # with groups, epochs differ in their numbers of steps
+            epochs, most = itertools.count(), len(self)
+        steps = (step for _ in epochs for step in self._steps_of_epoch())
+        for step in itertools.islice(steps, most):
             if self.seen and time.monotonic() >= self._stop_at:
                 self.out_of_time = True
                 return
-            if self.seen < 2 * self.size:  # a long fit must not fill the memory
-                self._taken += step
             self.seen += sum(map(len, step))
             yield step
+
+    def _steps_of_epoch(self) -> Sequence[Sequence[Tensor]]:
+        batches, count = self._epoch(), self.training.accumulate
+        steps = [batches[start : start + count] for start in range(0, len(batches), count)]
+        if self._limits is None:
+            return steps
+        return [step if count > 1 else [torch.cat(step)] for step in self._limits.covering(steps)]
 
     def _order(self, size: int) -> Tensor:
         if self.training.shuffle:

@@ -55,7 +55,7 @@ class Client:
         task = worker.task
         self._seed = client_seed(worker, assignment)
         self._fits = 0
-        self._passes: list[Batches] = []
+        self._passes = 0
         self.index, self.round, self.options = assignment.client, task.round, task.options
         self.model, self.device = self._replica.model, worker.device
         self.training = worker.training
@@ -190,9 +190,8 @@ class Client:
             )
 
     def _batches(self, training: Training, stop_at: float = math.inf) -> Batches:
-        seed = self._seed + len(self._passes) + 1
-        self._passes.append(Batches(self._worker, self._train, training, seed, stop_at))
-        return self._passes[-1]
+        self._passes += 1
+        return Batches(self._worker, self._train, training, self._seed + self._passes, stop_at)
 
 
 def tensors_of(client: Client, names: Iterable[str]) -> dict[str, Tensor]:
@@ -205,10 +204,7 @@ def reported_by(client: Client) -> dict[str, float]:
     return dict(client._metrics)
 
 
-def fewest_covered(client: Client) -> int:
-    """The different samples in its least pass through the data. Poisson batches draw from all."""
-    return min((batches.covered for batches in client._passes), default=client.samples)
-
-
 def client_seed(worker: WorkerView, assignment: Assignment) -> int:
+    if limits := worker.limits:  # not by the client's number, which a request chooses
+        return limits.seed(worker.training, worker.seed, worker.task.round, assignment.turn)
     return derive_seed(worker.seed, assignment.client, worker.task.round, assignment.turn)

@@ -11,6 +11,7 @@ from torch import Tensor
 from endpoint_functions.data import Samples
 from endpoint_functions.objectives import Objective
 from endpoint_functions.privacy.accountant import Accountant
+from endpoint_functions.train.limits import Limits
 from endpoint_functions.train.replica import Replica
 from endpoint_functions.train.settings import Training
 from endpoint_functions.wire.messages import Assignment, Task
@@ -50,6 +51,10 @@ class WorkerView(Protocol):
     @property
     def accountant(self) -> Accountant | None:
         """None unless the site is private."""
+
+    @property
+    def limits(self) -> Limits | None:
+        """None unless the site is locked."""
 
     def unit_of(self, client: int) -> tuple[str, Tensor | None]:
         """At a private site, the unit as the ledger names it, and each training sample's group."""

@@ -19,7 +19,7 @@ from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.schedules.base import Schedule
 from orchestrator.site import Site, spec_of
 from orchestrator.training import lookahead, pooling, summable
-from orchestrator.training.privacy import check_algorithm, check_settings, planned_fits
+from orchestrator.training.privacy import check_algorithm, check_settings, planned_fits, with_unit
 from orchestrator.transport.site_spec import SiteSpec
 
 MOST_ROUNDS = 9_999_999
@@ -89,8 +89,10 @@ class RunConfig:
         if self.privacy is None:
             return
         check_type("privacy", self.privacy, Privacy, "Privacy(epsilon=3)")
+        specs = list(map(spec_of, self.sites))
+        vars(self)["privacy"] = with_unit(self.privacy, specs)
         check_algorithm(self.privacy, self.algorithm, self.schedule)
-        check_settings(self.privacy, list(map(spec_of, self.sites)), self.training, self.objective)
+        check_settings(self.privacy, specs, self.training, self.objective)
         if self.patience and not self.evaluate_every:
             raise FedspanError(
                 "patience would watch the training loss, which under privacy stays at the sites. "

@@ -56,6 +56,8 @@ class Launch:
         self._settings = settings_of(config)  # as they are now, though a callback may change them
         self._folder = folder = RunFolder(out, resume=resume)
         try:
+            if any(site.public_key for site, _ in sites):  # it will hold what hospitals sent
+                out.chmod(0o700)
             if folder.state:
                 refuse_changes(
                     folder.info["settings"], self._settings, accepted=config.accept_changes

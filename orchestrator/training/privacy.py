@@ -6,11 +6,13 @@ Each site enforces all of this again for itself. Here it is only said earlier.
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.data.description import recipe_of
 from endpoint_functions.data.loading import group_column
 from endpoint_functions.job.parts import Job
 from endpoint_functions.models import Model
@@ -36,6 +38,23 @@ _UNSUITED = {
     QFedAvg: "it weighs clients by their training loss, which has no noise",
     Pooled: "each client spends a budget of its own. Give one site all the data instead",
 }
+
+
+def with_unit(privacy: Privacy, sites: Sequence[SiteSpec]) -> Privacy:
+    """With the unit that "auto" stands for at these sites."""
+    if privacy.unit != "auto":
+        return privacy
+    names = {has_groups(site): site.name for site in sites if site.trains}
+    if len(names) > 1:
+        raise FedspanError(
+            f"site {names[True]!r} says whose each row is, and site {names[False]!r} does not. "
+            "Give all of them Data(group=...), or protect single rows with Privacy(unit='sample')"
+        )
+    return replace(privacy, unit="group" if True in names else "sample")
+
+
+def has_groups(site: SiteSpec) -> bool:
+    return any(recipe_of(client).group for client in site.clients)
 
 
 def check_settings(

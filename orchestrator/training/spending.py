@@ -14,7 +14,7 @@ from orchestrator.support.formatting import first_few
 from orchestrator.support.privacy_text import rounded_up
 from orchestrator.support.progress import log
 from orchestrator.training.config import RunConfig
-from orchestrator.training.privacy import budget_advice, not_covered
+from orchestrator.training.privacy import budget_advice, has_groups, not_covered
 from orchestrator.training.round import OpenRound
 
 
@@ -120,11 +120,14 @@ class Spending:
     def _rows_at(self, site: SiteSession) -> list[Json]:
         if self._privacy is None or not site.spec.trains:
             return []
+        unit = self._privacy.unit
+        if unit == "sample" and site.spec.public_key and has_groups(site.spec):
+            unit = "group"  # a locked site protects its patients, whatever the study says
         return [
             {
                 "site": site.name,
                 "client": site.client_name(client),
-                "unit": self._privacy.unit,
+                "unit": unit,
                 "epsilon": site.spent.get(client, 0.0),
                 "delta": self._privacy.delta,
             }

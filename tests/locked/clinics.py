@@ -4,15 +4,21 @@ import json
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from typer.testing import CliRunner
 
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.keys import read_key
+from endpoint_functions.data.description import recipe_of
 from endpoint_functions.locked import audit
 from endpoint_functions.locked.gate import Gate
+from endpoint_functions.site.worker import Worker
 from endpoint_functions.study.file import read_study
+from endpoint_functions.train.limits import Limits
 from endpoint_functions.wire import sealing
 from orchestrator.cli import app
 from orchestrator.endpoints import locked_folder
@@ -102,6 +108,19 @@ class Clinic:
         code, now = read_study(Path(study)).code, time.time_ns()
         message = {"study": code, "launch": now, "expires": time.time() + 60, "request": request}
         return self.send(message | header)
+
+
+@contextmanager
+def stepping_as(clinics):
+    """Open sites on these clinics' files take the clinics' own steps, so that runs compare."""
+    keys = {str(one.data): read_key(one.folder / "key.pem") for one in clinics}
+
+    def limits(worker):
+        key = keys[str(recipe_of(worker.site.clients[0]).source)]
+        return Limits(20, None, key.agree(key.public, b"shuffle"))
+
+    with patch.object(Worker, "limits", property(limits)):
+        yield
 
 
 def write_experiment(clinics, text='model = "logistic"', data='label = "disease"', site=""):

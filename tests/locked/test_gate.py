@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from endpoint_functions.common import bounded_json
 from endpoint_functions.common.bounded_json import load_bounded
 from endpoint_functions.common.keys import KeyPair
 from endpoint_functions.locked import gate
@@ -292,11 +293,15 @@ def test_size_and_nesting_are_refused_before_parsing(clinic, training_request):
 
 
 @pytest.mark.parametrize("content", [b"[" * 10**6, b'"\\"' * 300_000, b'{"a":1,"a":2}', b"\xff"])
-def test_hostile_json_is_refused_quickly(content):
-    started = time.process_time()
+def test_hostile_json_is_refused(content):
     with pytest.raises(FedspanError):
         load_bounded(content, 2 * 10**6, "it")
-    assert time.process_time() - started < 2
+
+
+def test_a_text_that_never_ends_is_scanned_once():
+    """Scanned again from each of its quotes, it would take hours."""
+    unclosed = b'"' + b'\\"' * 300_000
+    assert bounded_json._TEXT.match(unclosed).end() == len(unclosed)
 
 
 def test_brackets_inside_text_are_not_nesting():

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,8 +20,10 @@ from endpoint_functions.objectives.multilabel import tag_counts
 from endpoint_functions.objectives.small_cells import without_small_cells
 from endpoint_functions.objectives.whole_client import metrics_of
 from endpoint_functions.study.leaving import ANSWERS, EVERY_REPLY, REPLIES
+from endpoint_functions.train.batches import Batches
 from endpoint_functions.train.measure import add_counts
-from orchestrator import Federation, FedspanError, Training
+from orchestrator import Data, Federation, FedspanError, Training
+from tests.helpers import site, train
 from tests.locked.clinics import agree_on, fedspan
 from tests.locked.test_runs import locked_run
 
@@ -38,18 +41,64 @@ def add_rows(clinic, *rows):
         file.writelines(f"{row}\n" for row in rows)
 
 
-@pytest.mark.parametrize(("steps", "batch_size"), [(1, 1), (19, 1), (1, 19), (3, 6)])
-def test_no_update_leaves_from_too_few_samples(clinic, steps, batch_size):
+@pytest.fixture
+def steps(monkeypatch):
+    """The rows of every step that a site takes."""
+    taken, plan = [], Batches._plan
+
+    def watched(batches):
+        for step in plan(batches):
+            taken.append(torch.cat(list(step)).tolist())
+            yield step
+
+    monkeypatch.setattr(Batches, "_plan", watched)
+    return taken
+
+
+@pytest.mark.parametrize(("batch_size", "accumulate"), [(1, 1), (19, 1), (6, 3)])
+def test_no_step_is_taken_on_too_few_patients(clinic, batch_size, accumulate):
     agree_on([clinic])
-    with pytest.raises(FedspanError, match=r"at least 20 different samples.*steps or batch_size"):
-        locked_run(training=Training(steps=steps, batch_size=batch_size))
+    with pytest.raises(FedspanError, match=r"every step must cover at least 20.*Raise batch_size"):
+        locked_run(training=Training(steps=50, batch_size=batch_size, accumulate=accumulate))
     assert not any(reply["blobs"] for reply in replies(clinic, "train"))
     assert "at least 20" in clinic.refusals[0]
 
 
-def test_enough_samples_are_enough(clinic):
+def test_a_short_last_step_joins_the_one_before(clinic, steps):
     agree_on([clinic])
-    assert len(locked_run(training=Training(steps=4, batch_size=5)).history) == 2
+    rows = locked_run(rounds=1, training=Training(batch_size=5, accumulate=4)).history[0]["samples"]
+    assert [len(step) for step in steps] == [20] * (rows // 20 - 1) + [20 + rows % 20]
+    steps.clear()
+    locked_run(rounds=1, training=Training(batch_size=rows - 1))
+    assert [sorted(step) for step in steps] == [list(range(rows))]
+
+
+def test_steps_count_patients_where_rows_have_a_group(clinic, steps):
+    header, *rows = clinic.data.read_text().splitlines()[:61]
+    visits = [f"P{number},{row}" for number, row in enumerate(rows) for _ in range(8)]
+    clinic.data.write_text("\n".join([f"patient,{header}", *visits]))
+    agree_on([clinic], data='label = "disease", group = "patient"')
+    locked_run(rounds=1, training=Training(batch_size=20, epochs=2))
+    assert min(len({row // 8 for row in step}) for step in steps) >= 20
+
+
+def test_only_the_site_knows_the_order_and_other_settings_give_another(clinic, steps):
+    def first_step(run, **settings):
+        steps.clear()
+        run(rounds=1, training=Training(**settings))
+        return set(steps[0])
+
+    agree_on([clinic])
+    at_open = partial(train, [site("north", Data(clinic.data, label="disease"))], "logistic")
+    first = first_step(locked_run, steps=2)
+    assert first == first_step(locked_run, steps=2)
+    for other in (first_step(at_open, steps=2), first_step(locked_run, steps=3)):
+        assert len(first & other) < 16
+
+
+def test_the_runs_folder_is_private(clinic):
+    agree_on([clinic])
+    assert locked_run(rounds=1).folder.stat().st_mode & 0o777 == 0o700
 
 
 def test_many_passes_over_few_samples_do_not_count_as_many_samples(open_clinics):

@@ -13,7 +13,7 @@ from orchestrator import Federation, FedspanError, Run, Training
 from orchestrator import algorithms as a
 from tests.cli.commands import write
 from tests.helpers import assert_same_bits
-from tests.locked.clinics import agree_on, fedspan
+from tests.locked.clinics import agree_on, fedspan, stepping_as
 from tests.locked.test_runs import answer_at, locked_run
 
 LOGISTIC, DISEASE = 'model = "logistic"\n', 'label = "disease"'
@@ -64,7 +64,8 @@ def test_it_is_checked_described_trained_and_evaluated(clinics, name):
     fedspan("check", "heart.toml")
     fedspan("describe", "heart.toml")
     fedspan("run", "heart.toml", "--rounds", 2, "--out", "locked")
-    fedspan("run", write("open.toml", text), "--rounds", 2, "--out", "open")
+    with stepping_as(clinics):
+        fedspan("run", write("open.toml", text), "--rounds", 2, "--out", "open")
     run = Run.load("locked")
     assert_same_bits(run.model, Run.load("open").model)
     with Federation.from_study("heart.study") as federation:

@@ -212,7 +212,7 @@ def test_the_service_can_read_no_weight_column_or_code(hospitals, endpoints, ser
 
     service.reset(record=True)
     at_open = Site(hospital.name, Data(hospital.data, label="disease"), endpoint=endpoints[0].id)
-    expected = train([at_open], "marked.py:Marked")
+    train([at_open], "marked.py:Marked")
     assert found_in(service.messages(), MARKERS) == set(MARKERS)
 
     service.reset(record=True)
@@ -220,7 +220,8 @@ def test_the_service_can_read_no_weight_column_or_code(hospitals, endpoints, ser
     run = locked_run("marked.py:Marked", rounds=1)
     with Federation.from_study("heart.study") as federation:
         assert MARKERS["column"].decode() in {row["column"] for row in federation.describe().rows}
-    assert_same_bits(run.model, expected.model)
+    same = open_run([hospital], "marked.py:Marked", rounds=1)
+    assert_same_bits(run.model, same.model)
     assert len(service.messages()) >= 2 * service.traffic()["tasks"] >= 8
     assert found_in(service.messages(), MARKERS) == set()
 

@@ -15,7 +15,7 @@ from orchestrator import Data, Federation, FedspanError, Model, Privacy, Run, Si
 from orchestrator import algorithms as a
 from tests.cli.commands import write
 from tests.helpers import assert_same_bits, site, train
-from tests.locked.clinics import agree_on, fedspan, write_experiment
+from tests.locked.clinics import agree_on, fedspan, stepping_as, write_experiment
 
 NET = """
 from torch import nn
@@ -50,7 +50,8 @@ def locked_run(model="logistic", **options):
 
 def open_run(clinics, model="logistic", data=None, **options):
     sites = [site(one.name, Data(one.data, label="disease", **(data or {}))) for one in clinics]
-    return train(sites, model, **{"rounds": 2, **options})
+    with stepping_as(clinics):
+        return train(sites, model, **{"rounds": 2, **options})
 
 
 @pytest.mark.slow

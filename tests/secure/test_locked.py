@@ -10,7 +10,7 @@ import torch
 from orchestrator import Data, Federation, FedspanError
 from tests.describe.tables import row
 from tests.helpers import site, train
-from tests.locked.clinics import agree_on
+from tests.locked.clinics import agree_on, stepping_as
 from tests.locked.conftest import open_clinics  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,9 @@ def training_requests(clinic):
 
 def test_they_train_check_and_describe_as_open_sites_do(clinics):
     sites = [site(one.name, Data(one.data, label="disease")) for one in clinics]
-    plain, locked = train(sites, "logistic", rounds=2), locked_run(rounds=2)
+    with stepping_as(clinics):
+        plain = train(sites, "logistic", rounds=2)
+    locked = locked_run(rounds=2)
     torch.testing.assert_close(
         locked.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-6
     )
