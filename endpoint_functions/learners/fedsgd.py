@@ -4,8 +4,11 @@ from collections.abc import Mapping
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.learners.base import Learner
-from endpoint_functions.train.client import Client
+from endpoint_functions.train.client import Client, denominator_a_sample
 from endpoint_functions.wire.tensors import Tensors
+
+SURPLUS = "surplus"
+"""How much more than its samples a client's loss divides by."""
 
 
 class GradientLearner(Learner):
@@ -18,4 +21,8 @@ class GradientLearner(Learner):
                 "nothing. Give lr a function of the round, or use FedAvg"
             )
         gradient = client.gradient(client.training.steps)
+        # Updates are averaged by samples, and the pooled loss may be a mean over something else.
+        if (weight := denominator_a_sample(client)) != 1:
+            client.scalars[SURPLUS] = client.samples * (weight - 1)
+            gradient = {name: own * weight for name, own in gradient.items()}
         return {"gradient": client.weights() | gradient}

@@ -12,7 +12,7 @@ from endpoint_functions.common.names import canonical, import_by_name
 from endpoint_functions.objectives.base import Objective
 from endpoint_functions.objectives.custom import CustomLoss
 
-__all__ = ["OBJECTIVES", "Objective", "as_objective", "name_of"]
+__all__ = ["OBJECTIVES", "CustomLoss", "Objective", "as_objective", "name_of"]
 
 OBJECTIVES = {
     "classification": "classification:Classification",

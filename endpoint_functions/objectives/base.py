@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.names import stable_repr
+from endpoint_functions.objectives.denominators import TorchLosses
 from endpoint_functions.objectives.measuring import samples_in
-from endpoint_functions.objectives.torch_losses import TorchLosses
 
 Metrics = dict[str, Any]
 """Numbers, and lists of them."""

@@ -11,8 +11,8 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.objectives.base import Counts, Metrics, Objective, mean_loss, pure, totals
 from endpoint_functions.objectives.batches import scores
 from endpoint_functions.objectives.class_metrics import class_counts, class_metrics
+from endpoint_functions.objectives.denominators import divided_by, mean_of, weighted
 from endpoint_functions.objectives.squashing import notice_probabilities
-from endpoint_functions.objectives.torch_losses import weighted
 
 _IGNORED = -100
 
@@ -71,8 +71,8 @@ class Classification(Objective):
             return functional.cross_entropy(logits, targets)
         if targets.is_floating_point():
             return _soft_binary(logits, targets)
-        loss = functional.cross_entropy(logits, targets)
-        return loss.where((targets != _IGNORED).any(), 0)  # the mean of none is NaN
+        loss, count = functional.cross_entropy(logits, targets), (targets != _IGNORED).sum()
+        return divided_by(loss.where(count > 0, 0), count)  # the mean of none is NaN
 
 
 def class_logits(output: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def _soft_binary(logits: Tensor, chances: Tensor) -> Tensor:
         for classes in (chances.floor(), chances.ceil())
     )
     mixed = lower + (upper - lower) * chances.frac().to(lower.dtype)
-    return mixed.sum() / (chances != _IGNORED).sum().clamp(min=1)
+    return mean_of(mixed.sum(), (chances != _IGNORED).sum())
 
 
 def _hinge(logits: Tensor, targets: Tensor) -> Tensor:
@@ -107,4 +107,4 @@ def _hinge(logits: Tensor, targets: Tensor) -> Tensor:
     counted = targets != _IGNORED
     true = (targets * counted)[:, None]
     margins = (1 + logits - logits.gather(1, true)).scatter(1, true, 0.0)
-    return (margins.amax(1) * counted).sum() / counted.sum().clamp(min=1)
+    return mean_of((margins.amax(1) * counted).sum(), counted.sum())

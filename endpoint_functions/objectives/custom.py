@@ -18,8 +18,8 @@ from endpoint_functions.objectives.base import (
 from endpoint_functions.objectives.batches import predict
 from endpoint_functions.objectives.class_metrics import class_counts, class_metrics
 from endpoint_functions.objectives.classification import class_logits
+from endpoint_functions.objectives.denominators import TorchLosses
 from endpoint_functions.objectives.measuring import samples_in
-from endpoint_functions.objectives.torch_losses import TorchLosses
 
 _TARGETS: dict[type, str] = {
     **dict.fromkeys((nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss), "values"),

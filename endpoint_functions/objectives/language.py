@@ -11,6 +11,7 @@ from torch.nn import functional
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.objectives.base import Metrics, Objective
 from endpoint_functions.objectives.batches import scores
+from endpoint_functions.objectives.denominators import mean_of
 
 _IGNORED = -100
 _PRIME = 2**31 - 1
@@ -27,7 +28,7 @@ class LanguageModelling(Objective):
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         logits, targets = self._scores(model, batch, training=True)
         total = functional.cross_entropy(logits, targets, reduction="sum")
-        return total / (targets != _IGNORED).sum().clamp(min=1)
+        return mean_of(total, (targets != _IGNORED).sum())
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits, targets = self._scores(model, batch, training=False)

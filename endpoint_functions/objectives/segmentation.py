@@ -9,6 +9,7 @@ from torch.nn import functional
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.objectives.base import Metrics, Objective
 from endpoint_functions.objectives.batches import scores
+from endpoint_functions.objectives.denominators import mean_of
 from endpoint_functions.objectives.ranking import tally
 
 
@@ -18,7 +19,7 @@ class Segmentation(Objective):
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         logits, targets = self._scores(model, batch)
         total = functional.cross_entropy(logits, targets, reduction="sum")
-        return total / (targets >= 0).sum().clamp(min=1)
+        return mean_of(total, (targets >= 0).sum())
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits, targets = self._scores(model, batch)

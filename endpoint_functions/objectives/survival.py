@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.objectives.base import Counts, Metrics, mean_loss, totals
 from endpoint_functions.objectives.batches import scores
-from endpoint_functions.objectives.torch_losses import weighted
+from endpoint_functions.objectives.denominators import mean_of, weighted
 from endpoint_functions.objectives.whole_client import AllAtOnce
 
 
@@ -18,7 +18,7 @@ class Survival(AllAtOnce):
     """The model's one output is a log hazard ratio, and a target is (time, event).
 
     Samples are compared only within a client, whose times never leave it. In training they are
-    compared within a batch.
+    compared within a step.
     """
 
     target = "survival"
@@ -61,7 +61,7 @@ def _partial_likelihood(risks: Tensor, times: Tensor, events: Tensor) -> Tensor:
     latest_first, order = (-times.float()).sort(stable=True)
     last_tied = torch.searchsorted(latest_first, latest_first, right=True) - 1
     at_risk = risks[order].logcumsumexp(0)[last_tied]
-    return ((at_risk - risks[order]) * events[order]).sum() / events.sum().clamp(min=1)
+    return mean_of(((at_risk - risks[order]) * events[order]).sum(), events.sum())
 
 
 def _concordance(risks: Tensor, times: Tensor, events: Tensor) -> tuple[float, int]:

@@ -14,8 +14,9 @@ from torch import Tensor
 from endpoint_functions.common.device import seed_device
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import derive_seed
+from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, walltime_limit
-from endpoint_functions.train.distributed.ranks import count_processes, fit_together
+from endpoint_functions.train.distributed.ranks import count_processes, fit_data_parallel
 from endpoint_functions.train.fit import Fit, autocast, fit
 from endpoint_functions.train.lightning import optimization_for
 from endpoint_functions.train.measure import Counts, measure
@@ -56,6 +57,7 @@ class Client:
         self._seed = client_seed(worker, assignment)
         self._fits = 0
         self._passes = 0
+        self._denominator_a_sample = 1.0
         self.index, self.round, self.options = assignment.client, task.round, task.options
         self.model, self.device = self._replica.model, worker.device
         self.training = worker.training
@@ -113,7 +115,7 @@ class Client:
         optimization = optimization_for(self._worker, training, self.lr, kept)
         self._notice_modes()
         if count_processes(self.training, self.device) > 1:
-            result = fit_together(
+            result = fit_data_parallel(
                 self._worker,
                 self.index,
                 batches,
@@ -155,25 +157,24 @@ class Client:
         self._replica.train(self.model)
         self.model.zero_grad()
         training = replace(self.training, epochs=1, steps=batches, seconds=None)
-        source, total = self._batches(training), torch.zeros((), device=self.device)
-        for step in source.steps(self._micro_batches):
-            for batch, weight in step:
-                with autocast(training, self.device):
-                    loss = self._worker.objective.loss(self.model, batch)
-                # Divided early, so that a half-precision sum cannot overflow.
-                loss = loss * torch.full_like(loss, weight * source.last_size / self.samples)
-                loss.backward()
-                total += loss.detach()
+        source, precision = self._batches(training), autocast(training, self.device)
+        accumulation = Accumulation(
+            self._worker.objective, self.model, self._replica.trainable, precision
+        )
+        if source.size:
+            loss, denominator = accumulation.backward_all(source, self._micro_batches)
+            count = float(denominator)
+            if limits := self._worker.limits:
+                count = limits.without_small_count(count, source.seen)
+            self._denominator_a_sample = count / source.seen
+            self.loss = float(loss) if self.loss is None else self.loss
         self._replica.after_training()
-        scale = self.samples / max(source.seen, 1)
-        if self.loss is None:
-            self.loss = float(total) * scale
         gradient = {}
         for name, parameter in self.parameters.items():
             if parameter.grad is None:
                 gradient[name] = torch.zeros_like(parameter)
             else:
-                gradient[name] = parameter.grad.to_dense() * scale
+                gradient[name] = parameter.grad.to_dense().clone()
         return gradient
 
     def measure(self, *, held_out: bool = True) -> Counts:
@@ -202,6 +203,11 @@ def tensors_of(client: Client, names: Iterable[str]) -> dict[str, Tensor]:
 def reported_by(client: Client) -> dict[str, float]:
     """The numbers that the user's code gave in the round's fit, besides the loss."""
     return dict(client._metrics)
+
+
+def denominator_a_sample(client: Client) -> float:
+    """The tokens, events or class weights that its last `gradient` was a mean over, a sample."""
+    return client._denominator_a_sample
 
 
 def client_seed(worker: WorkerView, assignment: Assignment) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.objectives.base import Objective, feeds_itself, is_pure
+from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, MicroBatches
 from endpoint_functions.train.optimization import Optimization
 from endpoint_functions.train.own_loop import reportable, run_loop
@@ -31,17 +32,6 @@ class Fit:
     """The optimizer's options, if it was SGD that began at rest and kept to one rate."""
 
 
-class LossModule(nn.Module):
-    """A module that holds a model and computes any loss of it, for tools that wrap modules."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        return loss()
-
-
 def autocast(training: Training, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     dtype = PRECISIONS[training.precision]
     if dtype is None:
@@ -60,6 +50,7 @@ def fit(
     optimization: Optimization,
     correct: Callable[[], None] | None,
     memory: dict[str, Tensor],
+    accumulate: Callable[..., Accumulation] = Accumulation,
 ) -> Fit:
     """Train the replica in place on `steps`, which are cut from `batches`.
 
@@ -74,6 +65,7 @@ def fit(
     replica.train(model)
     optimizer = optimization.optimizer
     precision = autocast(training, replica.device)
+    accumulation = accumulate(objective, model, replica.trainable, precision)
     scaler = torch.GradScaler(replica.device.type) if training.precision == "fp16" else None
 
     def adjust_gradients() -> None:
@@ -86,19 +78,11 @@ def fit(
     def backward(step: MicroBatches) -> Tensor:
         """Leave a step's gradients in the parameters, and return its loss."""
         optimizer.zero_grad()
-        losses = []
-        for batch, weight in step:
-            with precision:
-                loss = objective.loss(model, batch)
-            if weight != 1:
-                loss = loss * weight
-            scaled = scaler.scale(loss) if scaler else loss
-            scaled.backward()
-            losses.append(loss.detach())
+        loss = accumulation.backward(step, batches.last_size, scaler.scale if scaler else None)
         if scaler:
             scaler.unscale_(optimizer)
         adjust_gradients()
-        return sum(losses[1:], losses[0])
+        return loss
 
     if training.loop:
         count, metrics = run_loop(training.loop, model, batches, optimization, adjust_gradients)

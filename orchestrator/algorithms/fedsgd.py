@@ -3,7 +3,7 @@
 import torch
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.learners.fedsgd import GradientLearner
+from endpoint_functions.learners.fedsgd import SURPLUS, GradientLearner
 from endpoint_functions.objectives.lightning import LightningSteps
 from endpoint_functions.train.settings import optimizer_arguments
 from endpoint_functions.wire.mean import Update
@@ -40,7 +40,8 @@ class FedSGD(Algorithm):
 
     def step(self, round: Round, update: Update) -> Tensors:
         training, mean = round.training, update.tensors["gradient"]
-        gradient = {name: mean[name].clone() for name in round.parameters}
+        weight = 1 + update.scalars.get(SURPLUS, 0) / update.samples
+        gradient = {name: mean[name] / (weight if weight > 0 else 1) for name in round.parameters}
         if training.max_grad_norm:
             norm = torch.nn.utils.get_total_norm(gradient.values())
             for tensor in gradient.values():

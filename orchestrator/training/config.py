@@ -11,6 +11,7 @@ from endpoint_functions.data import Data
 from endpoint_functions.data.description import recipe_of
 from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.base import feeds_itself
+from endpoint_functions.objectives.survival import Survival
 from endpoint_functions.privacy.settings import Privacy
 from endpoint_functions.train.settings import Training, overridden
 from endpoint_functions.wire.codecs import codecs_for
@@ -134,6 +135,13 @@ class RunConfig:
             raise FedspanError(
                 f"{type(self.objective).__name__} makes its own batches, which neither a loop of "
                 "your own nor several processes can take. Leave out loop, processes and nodes"
+            )
+        if isinstance(self.objective, Survival) and any(
+            t.batch_size * t.accumulate == 1 and not t.loop for t in trainings
+        ):
+            raise FedspanError(
+                "survival compares the samples of a step, so it learns nothing from one. Raise "
+                "batch_size, or keep it and set accumulate=32"
             )
         if self.patience and self.schedule.asynchronous:
             validates = any(recipe_of(data).validation for site in specs for data in site.clients)

@@ -38,7 +38,6 @@ BY_THE_SITE_TOO = [
     ("sample", {"training": Training(optimizer="lbfgs")}, "LBFGS.*Use 'sgd'"),
     ("sample", {"training": Training(processes=2)}, "processes or nodes"),
     ("sample", {"model": small_net(batch_norm=True)}, "'1' is a BatchNorm1d.*nn.GroupNorm"),
-    ("sample", {"objective": nn.CrossEntropyLoss(torch.ones(3))}, "reduction='sum'"),
     ("sample", {"algorithm": a.QFedAvg()}, "training (loss|samples).*FedAvg"),
     ("sample", {"algorithm": a.Pooled()}, "[Pp]ool.*FedAvg"),
     ("group", {}, "group='patient'"),

@@ -96,6 +96,18 @@ def broadcast(tensor: torch.Tensor) -> None:
         tensor.detach().copy_(values)
 
 
+def concatenate(rows: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """Every rank's rows in the order of the ranks, and where this one's begin."""
+    counts = torch.zeros(dist.get_world_size(), dtype=torch.int64)
+    counts[dist.get_rank()] = len(rows)
+    dist.all_reduce(counts)
+    first = int(counts[: dist.get_rank()].sum())
+    whole = rows.new_zeros(int(counts.sum()), *rows.shape[1:])
+    whole[first : first + len(rows)] = rows
+    dist.all_reduce(whole)
+    return whole, first
+
+
 def mean(value: float) -> float:
     total = torch.tensor(value, dtype=torch.float64)
     dist.all_reduce(total)

@@ -35,7 +35,7 @@ _SECONDS_TO_END = 5
 
 
 class RankPool:
-    """The ranks above 0, as rank 0 sees them. `fit_together` borrows one through `borrowed`.
+    """The ranks above 0, as rank 0 sees them. `fit_data_parallel` borrows one through `borrowed`.
 
     It owns their rendezvous, and the commands that start them: one for the rest of this node, and
     `srun` or `mpiexec` for all other nodes. A command ends as soon as one of its ranks does.

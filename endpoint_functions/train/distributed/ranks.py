@@ -13,6 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -22,12 +23,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.objectives import Objective
+from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, MicroBatches
 from endpoint_functions.train.distributed import group, rank_pool
 from endpoint_functions.train.distributed.placement import Placement, place
 from endpoint_functions.train.distributed.rendezvous import Store
-from endpoint_functions.train.fit import Fit, LossModule, fit
+from endpoint_functions.train.fit import Fit, fit
 from endpoint_functions.train.lightning import optimization_for
 from endpoint_functions.train.optimization import Optimization
 from endpoint_functions.train.settings import Training
@@ -70,7 +71,7 @@ class Order:
     """A pickled `_SharedFit`, which can be read only once the user's modules can be imported."""
 
 
-def fit_together(
+def fit_data_parallel(
     worker: WorkerView,
     client: int,
     batches: Batches,
@@ -171,15 +172,16 @@ def _fit(
         group.broadcast_gradients(replica.trainable)
 
     torch.set_num_threads(shared.threads)
-    with _Averaged(worker.objective, replica.model, shared.micro_batches) as objective:
+    with _Averaging(replica.model) as averaging:
         own = fit(
             replica,
-            objective,
+            worker.objective,
             batches,
             _own_steps(batches, shared, fewest=2 if replica.has_batch_norm else 1),
             optimization=optimization,
             correct=correct_everywhere if shared.corrected else None,
             memory={},
+            accumulate=partial(_Shared, averaging),
         )
     return own if own.loss is None else replace(own, loss=group.mean(own.loss))
 
@@ -210,29 +212,53 @@ def _own_steps(batches: Batches, shared: _SharedFit, fewest: int) -> Iterator[Mi
         yield list(zip(step, weights, strict=True))
 
 
-class _Averaged(Objective):
-    """An objective whose gradients are averaged over the ranks. It still sees the plain model.
+class _Shared(Accumulation):
+    def __init__(self, averaging: "_Averaging", *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._averaging, self.processes = averaging, dist.get_world_size()
+
+    def forward(self, loss: Callable[[], Tensor], *, ends_step: bool) -> Tensor:
+        return self._averaging.forward(loss, ends_step)
+
+    def mean_over_processes(self, value: Tensor | float) -> Tensor:
+        total = torch.zeros((), device=self._parameters[0].device) + value
+        dist.all_reduce(total)
+        return total / self.processes
+
+    def rows_of_all_processes(self, rows: Tensor) -> tuple[Tensor, int]:
+        return group.concatenate(rows)
+
+
+class _LossModule(nn.Module):
+    """Holds a model and computes any loss of it, so that the objective sees the plain model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        return loss()
+
+
+class _Averaging:
+    """Averages a model's gradients over the ranks.
 
     The model outlives the group, and DistributedDataParallel takes its hooks off the parameters
     only when it is freed. So this is a context, and frees it on the way out.
     """
 
-    def __init__(self, objective: Objective, model: nn.Module, micro_batches: int) -> None:
-        self._objective = objective
-        self._places = itertools.cycle(range(1, micro_batches + 1))
-        self._last_place = micro_batches
+    def __init__(self, model: nn.Module) -> None:
         self._parallel = nn.parallel.DistributedDataParallel(
-            LossModule(model), find_unused_parameters=True
+            _LossModule(model), find_unused_parameters=True
         )
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def forward(self, loss: Callable[[], Tensor], ends_step: bool) -> Tensor:
         # Gradients cross once a step, with its last micro-batch.
-        ends_step = next(self._places) == self._last_place
         with contextlib.nullcontext() if ends_step else self._parallel.no_sync():
-            loss: Tensor = self._parallel(lambda: self._objective.loss(model, batch))
-        return loss
+            result: Tensor = self._parallel(loss)
+        return result
 
-    def __enter__(self) -> "_Averaged":
+    def __enter__(self) -> "_Averaging":
         return self
 
     def __exit__(self, kind: object, error: object, trace: Any) -> None:

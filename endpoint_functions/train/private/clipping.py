@@ -8,7 +8,7 @@ the model they go one by one, to the same result. `layerwise` is a shortcut for 
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from torch.utils import _pytree as pytree
 
 from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.objectives import Objective
+from endpoint_functions.objectives import Objective, name_of
+from endpoint_functions.objectives.denominators import ClassWeightsKept
 from endpoint_functions.train.private import layerwise
 from endpoint_functions.train.private.units import Lone, Stack
 
@@ -124,7 +125,7 @@ class Clipper:
             self.sums[name].addmm_(left.t() * scales, right)
 
     def _loss(self, batch: Any) -> Tensor:
-        with self._precision:
+        with self._precision, nullcontext() if name_of(self._objective) else ClassWeightsKept():
             return self._objective.loss(self._model, batch)
 
     def _of_one(self, batch: Any) -> Gradients:

@@ -67,7 +67,7 @@ def refuse_training(privacy: Privacy, training: Training) -> None:
 def refuse_objective(privacy: Privacy, objective: Objective) -> None:
     if privacy.unit == "client":
         return
-    name, function = name_of(objective), getattr(objective, "function", None)
+    name = name_of(objective)
     if name == "survival":
         raise _coupling("the survival loss ranks each sample against the others")
     if name == "lightning":
@@ -79,12 +79,6 @@ def refuse_objective(privacy: Privacy, objective: Objective) -> None:
         raise RefusalError(
             f"{type(objective).__name__} makes its own batches, and privacy must draw them. Use "
             f"another objective, {_OR_BY_CLIENT}"
-        )
-    is_by_class = isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss)
-    if is_by_class and function.weight is not None and function.reduction == "mean":  # type: ignore[union-attr]
-        raise RefusalError(
-            "this loss divides by its batch's class weights, which under privacy would cancel "
-            "them, as each sample's gradient is taken alone. Give it reduction='sum'"
         )
 
 
