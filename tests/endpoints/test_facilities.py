@@ -132,8 +132,9 @@ def test_the_endpoint_config_keeps_to_the_variables_of_alcfs_template():
     assert config["max_workers_per_node"] == site.workers == PUBLISHED["polaris"].gpus
 
     script = config["worker_init"] + "; printenv TMPDIR PATH FEDSPAN_JOB_END"
+    began = time.time()
     scratch, path, end = subprocess.check_output(["bash", "-c", script], text=True).splitlines()
     assert scratch == "/tmp"
     assert path.startswith(f"{Path.home()}/fedspan-workers/bin:")
     assert config["walltime"] == "1:00:00"
-    assert int(end) == pytest.approx(time.time() + 3600, abs=60)
+    assert began - 1 <= int(end) - 3600 <= time.time()

@@ -1,5 +1,7 @@
 """Each kind of model trains privately, in a form that suits that."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -44,7 +46,11 @@ def test_batch_norm_in_eval_keeps_its_statistics():
 
 
 def test_a_language_model_trains_privately():
-    write("text.txt", "the cat sat on the mat. " * 60)
+    write("text.txt", "the cat sat on the mat. " * 600)
     model, data = Model("gpt", width=8, layers=1, heads=2), Data("text.txt", window=8)
-    run = train([site("a", data)], model, objective="causal_lm", privacy=Privacy(3))
-    assert 2.9 < run.privacy[0]["epsilon"] <= 3 and run.history[0]["test_loss"] > 0
+    training = Training(optimizer="adam", lr=0.05, steps=30, batch_size=128)
+    options = {"objective": "causal_lm", "privacy": Privacy(3), "training": training}
+    run = train([site("a", data)], model, **options)
+    assert 2.9 < run.privacy[0]["epsilon"] <= 3
+    # To guess evenly among the text's 11 characters is already far better than among 256 bytes.
+    assert run.history[0]["test_loss"] < math.log(11)

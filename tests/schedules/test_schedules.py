@@ -1,6 +1,5 @@
 import math
 import threading
-import time
 from collections import Counter
 
 import pytest
@@ -42,28 +41,21 @@ def test_over_selection_closes_without_the_slowest():
 
 
 @pytest.mark.slow
-def test_the_order_of_replies_changes_no_bit():
-    def run_with(delays):
-        def late(seconds):
-            def script(request, run):
-                # The second worker of a site is as late as the others are early.
-                time.sleep(abs(seconds - 0.1 * request["share"]) if is_training(request) else 0)
-                return run(request)
-
-            return Scripted(script, workers=2)
-
+def test_the_order_of_replies_changes_no_bit(in_order):
+    def run_with(order, first_share):
+        executors = in_order(order * 2, first_share)
         sites = [
             site(
                 f"s{i}",
                 [blobs(20 + 7 * i + j, 3 * i + j) for j in range(3)],
-                executor=late(delay),
+                executor=executors[f"s{i}"],
                 workers=2,
             )
-            for i, delay in enumerate(delays)
+            for i in range(3)
         ]
         return train(sites, small_net(batch_norm=True), rounds=2, algorithm=Counting())
 
-    one, other = run_with([0, 0.1, 0.2]), run_with([0.2, 0.1, 0])
+    one, other = run_with(["s0", "s1", "s2"], 0), run_with(["s2", "s1", "s0"], 1)
     assert_same_bits(one.model, other.model)
     assert [r["train_loss"] for r in one.history] == [r["train_loss"] for r in other.history]
 
@@ -96,7 +88,10 @@ def test_oort_explores_everyone_and_then_prefers_high_loss_and_speed(monkeypatch
 
 @pytest.fixture
 def in_order(monkeypatch):
-    """Executors whose training replies are released in this order, each after the last is read."""
+    """Executors whose training replies are released in this order, each after the last is read.
+
+    With `first_share`, each has two workers, and that one's share is done before the other's.
+    """
     order, turn, next_ended = [], threading.Condition(), Session.next_ended
 
     def reading(session, among, timeout=math.inf):
@@ -107,19 +102,25 @@ def in_order(monkeypatch):
                 turn.notify_all()
         return exchange
 
-    def executor(name):
+    def executor(name, first_share):
+        first_is_done = threading.Semaphore(0)
+
         def script(request, run):
+            if is_training(request) and first_share not in (None, request["share"]):
+                assert first_is_done.acquire(timeout=120)
             answer = run(request)
-            if is_training(request):
+            if is_training(request) and request["share"] == first_share:
+                first_is_done.release()
+            elif is_training(request):
                 with turn:
                     assert turn.wait_for(lambda: not order or order[0] == name, timeout=120)
             return answer
 
-        return Scripted(script)
+        return Scripted(script, workers=1 if first_share is None else 2)
 
-    def executors(names):
+    def executors(names, first_share=None):
         order[:] = names
-        return {name: executor(name) for name in set(names)}
+        return {name: executor(name, first_share) for name in set(names)}
 
     monkeypatch.setattr(Session, "next_ended", reading)
     return executors

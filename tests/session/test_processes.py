@@ -4,34 +4,22 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from orchestrator import Training
+from orchestrator.schedules import Sync
+from orchestrator.session.session import Session
+from orchestrator.transport import event_loop
 from tests.helpers import site, train
 from tests.services.machine import wait_for
 from tests.training.toys import Scalar, constant
 
-PAUSED = """
-import os, pathlib, signal, time
-from concurrent.futures import ThreadPoolExecutor
-from orchestrator import Federation, Site, Training
-from orchestrator.schedules import Sync
-
-def loop(*_):
-    if pathlib.Path("pause").exists():
-        os.kill(os.getpid(), signal.SIGSTOP)
-        time.sleep(0.5)  # the orchestrator looks at its clock before the reply comes
-
-with Federation([Site("a", "digits", executor=ThreadPoolExecutor(1))]) as federation:
-    options = {"rounds": 1, "training": Training(loop=loop)}
-    federation.train("logistic", **options)  # the first pays for imports
-    pathlib.Path("pause").touch()
-    run = federation.train("logistic", schedule=Sync(deadline=4), **options)
-assert (run.history[0]["clients"], run.events) == (1, [])
-"""
 STUCK = """
 import os, pathlib, subprocess
 from orchestrator import Federation, Site, Training
@@ -54,14 +42,25 @@ def state_of(pid):
     return "Z"
 
 
-@pytest.mark.slow
-def test_a_pause_longer_than_the_deadline_is_not_blamed_on_the_site():
-    script = subprocess.Popen([sys.executable, "-c", PAUSED])
-    wait_for(lambda: state_of(script.pid) in "TZ", "the pause", 200)
-    with pytest.raises(subprocess.TimeoutExpired):
-        script.wait(4.5)
-    script.send_signal(signal.SIGCONT)
-    assert script.wait(60) == 0
+def test_a_pause_longer_than_the_deadline_is_not_blamed_on_the_site(monkeypatch):
+    paused, ticks, tick = [], threading.Semaphore(0), Session._show_statuses
+
+    def counted_tick(session):
+        tick(session)
+        if paused:
+            ticks.release()
+
+    def loop(*_):
+        paused.append(86_400)  # to a process that is stopped, the clock jumps
+        for _ in range(2):  # deadlines are looked at after each tick
+            assert ticks.acquire(timeout=120)
+
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(paused))
+    monkeypatch.setattr(event_loop, "time", clock)
+    monkeypatch.setattr(Session, "_show_statuses", counted_tick)
+    options = {"training": Training(loop=loop), "schedule": Sync(deadline=3600)}
+    run = train([site("a", constant(1, 2))], Scalar(), **options)
+    assert (run.history[0]["clients"], run.events) == (1, [])
 
 
 @pytest.mark.slow

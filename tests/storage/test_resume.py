@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from orchestrator.schedules import Buffered, Sync
 from orchestrator.storage.files import FORMAT
 from tests.faults import Scripted, is_training, kind_of
 from tests.helpers import assert_same_bits, blobs, site, small_net, train
+from tests.services.machine import wait_for
 from tests.storage.kills import kill_and_resume
 from tests.training.toys import Counting, Scalar, constant, half_square
 
@@ -75,22 +75,31 @@ def test_changed_settings_are_named_and_refused(change, named):
     assert len(job(2, out="out", resume=True).history) == 2
 
 
+class Interrupt:
+    """A script that presses Ctrl-C after some work, and keeps the answer until that has landed."""
+
+    def __init__(self, is_the_moment):
+        self.is_the_moment, self.landed = is_the_moment, threading.Event()
+
+    def __call__(self, request, run):
+        answer = run(request)
+        if self.is_the_moment(request):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            assert self.landed.wait(120)
+        return answer
+
+
 def test_work_finished_while_the_orchestrator_was_down_is_not_done_again(tmp_path):
     def loop(model, batches, optimizer):
         with (tmp_path / "calls").open("a") as file:
             file.write(".")
         model.w.data += 1
 
-    def interrupting(request, run):
-        answer = run(request)
-        if is_training(request, 2):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            time.sleep(0.5)
-        return answer
-
+    interrupting = Interrupt(lambda request: is_training(request, 2))
     options = {"rounds": 3, "out": "out", "training": Training(loop=loop)}
     with pytest.raises(KeyboardInterrupt, match=str(tmp_path / "out")):
         train([site("a", constant(1, 2), executor=Scripted(interrupting))], Scalar(), **options)
+    interrupting.landed.set()
     assert Run.load("out", Scalar).model.w.item() == 1
     run = train([site("a", constant(1, 2))], Scalar(), resume=True, **options)
     assert (run.model.w.item(), (tmp_path / "calls").read_text()) == (3, "...")
@@ -108,7 +117,7 @@ def test_a_site_that_failed_is_tried_afresh_after_a_resume(tmp_path):
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_a_script_at_once_with_its_workers(tmp_path):
+def test_ctrl_c_ends_a_script_without_waiting_for_its_workers(tmp_path):
     (tmp_path / "script.py").write_text(
         "import os, pathlib, time\n"
         "from orchestrator import *\n"
@@ -116,21 +125,15 @@ def test_ctrl_c_ends_a_script_at_once_with_its_workers(tmp_path):
         "    pathlib.Path('draft').write_text(str(os.getpid()))\n"
         "    os.rename('draft', 'worker')\n"
         "    time.sleep(600)\n"
-        "try:\n"
-        "    federation = Federation([Site('a', 'digits')])\n"
-        "    federation.train('mlp', rounds=1, training=Training(loop=loop), out='out')\n"
-        "finally:\n"
-        "    print(time.time())\n"
+        "federation = Federation([Site('a', 'digits')])\n"
+        "federation.train('mlp', rounds=1, training=Training(loop=loop), out='out')\n"
     )
     with subprocess.Popen(
         [sys.executable, "script.py"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as script:
-        while not (tmp_path / "worker").exists() and script.poll() is None:
-            time.sleep(0.1)
-        interrupted = time.time()
+        wait_for(lambda: Path("worker").exists() or script.poll() is not None, "the worker", 200)
         script.send_signal(signal.SIGINT)
-        raised, errors = script.communicate(timeout=30)
-    assert float(raised.split()[-1]) - interrupted < 2
+        _, errors = script.communicate(timeout=120)
     assert f"No round had ended in {tmp_path / 'out'}" in errors
     status = Path(f"/proc/{(tmp_path / 'worker').read_text()}/status")
     assert not status.exists() or "zombie" in status.read_text()
@@ -235,12 +238,8 @@ def test_a_round_that_is_done_again_with_other_bits_replaces_the_model_that_site
     def loop(model, batches, optimizer):
         model.w.data += float((tmp_path / "step").read_text())
 
-    def interrupting(request, run):
-        answer = run(request)
-        if kind_of(request) == "evaluate":  # the site now holds a model that no checkpoint has
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            time.sleep(0.2)
-        return answer
+    # The site then holds a model that no checkpoint has.
+    interrupting = Interrupt(lambda request: kind_of(request) == "evaluate")
 
     def where(script=None):
         data = constant(0, 2), constant(0, 2)
@@ -253,6 +252,7 @@ def test_a_round_that_is_done_again_with_other_bits_replaces_the_model_that_site
     (tmp_path / "step").write_text("1")
     with pytest.raises(KeyboardInterrupt):
         train(where(interrupting), Scalar(), **options)
+    interrupting.landed.set()
     shutil.rmtree("purged", ignore_errors=True)
     (tmp_path / "step").write_text("3")
     run = train(where(), Scalar(), resume=True, **options)

@@ -1,4 +1,4 @@
-"""The experiment files of docs/reference/workloads.md, each for one round on generated data."""
+"""The experiment files of docs/reference/workloads.md, each for a few rounds on generated data."""
 
 import math
 from pathlib import Path
@@ -29,15 +29,26 @@ EXPERIMENTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_it_runs_and_its_run_loads(name, fedspan):  # noqa: F811
+def test_it_learns_and_its_run_loads(name, fedspan):  # noqa: F811
     make_data, metric = EXPERIMENTS[name]
     make_data()
     assert f"(../experiments/{name}.toml)" in (DOCS / "reference/workloads.md").read_text()
     file = experiment((DOCS / f"experiments/{name}.toml").read_text())
-    fedspan("run", file, "--rounds", 1, "--set", "training.steps=1", "--out", "run")
+    fedspan(
+        "run",
+        file,
+        "--rounds",
+        4,
+        "--set",
+        "training.steps=2",
+        "--set",
+        "evaluate_every=4",
+        "--out",
+        "run",
+    )
     run = Run.load("run")
-    [record] = run.history
-    assert record["clients"] >= 2
-    assert 0 < record["train_loss"] < math.inf
-    assert 0 <= record[f"test_{metric}"] < math.inf
+    first, *_, last = run.history
+    assert last["clients"] >= 2
+    assert 0 < last["train_loss"] < 0.98 * first["train_loss"]
+    assert 0 <= last[f"test_{metric}"] < math.inf
     assert all(each.isfinite().all() for each in run.model.parameters())

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -67,13 +66,14 @@ def test_rabbitmq_restarted(endpoints, service, tmp_path):
 def test_slurm_refuses_a_wrong_partition_then_runs_and_loses_a_job(slurm, service, tmp_path):
     options = ["--scheduler", "slurm", "--interface", "lo", "--partition", "gpuu"]
     with started_endpoints(service, "cluster", options=options) as (cluster,):
-        began = time.monotonic()
         with (
             Federation([Site("cluster", Samples(0), endpoint=cluster.id)]) as federation,
-            pytest.raises(FedspanError, match=r"(?s)cluster.*invalid partition specified: gpuu"),
+            pytest.raises(
+                FedspanError, match=r"(?s)cluster.*refused the job.*specified: gpuu"
+            ) as error,
         ):
             federation.train(linear(), rounds=1, out=tmp_path / "refused")
-        assert time.monotonic() - began < 60
+        assert "were lost" not in str(error.value)  # as it would be after retries
 
         cluster.register("--partition", PARTITION)
         cluster.notice_lost_jobs_sooner()
