@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 LOWEST := $(VENV)/lowest
-DEBIAN_PACKAGES := chromium chromium-driver dataset-fashion-mnist git iproute2 mpich munge \
-	openmpi-bin rabbitmq-server slurm-client slurmctld slurmd
+DEBIAN_PACKAGES := chromium chromium-driver dataset-fashion-mnist git iproute2 libnss-wrapper mpich \
+	munge openmpi-bin openssh-client openssh-server rabbitmq-server slurm-client slurmctld slurmd
 # The endpoint starts its workers by the names of their programs.
 export PATH := $(abspath $(BIN)):$(PATH)
 # uv compiles nothing, so without a cache each of the tests' many processes would compile every import.
@@ -73,6 +73,7 @@ docs: $(VENV)/.dev
 bench: system-packages
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.ssh
 	$(BIN)/python -m benchmarks.many_sites
 
 bench-gpu: $(VENV)/.dev

@@ -19,6 +19,7 @@ from orchestrator.shipping import resolved
 from orchestrator.support.brief_errors import brief_errors
 from orchestrator.support.formatting import counted
 from orchestrator.transport.site_spec import SiteSpec
+from orchestrator.transport.ssh.login import Login
 
 if TYPE_CHECKING:
     from endpoint_functions.study.terms import Study
@@ -28,20 +29,23 @@ SITES_OWN_DATA = "the site's own data"
 
 
 class Site:
-    """One place that computes: a Globus Compute endpoint, an executor, or else this machine.
+    """One place that computes: an endpoint, an SSH login, an executor, or else this machine.
 
     Args:
         name: What the site is called in a run's tables and messages.
         data: One client's data: a data set's name, a path at the site, a `Data`, or a function of
             no arguments that returns a `Dataset` or `(train, test)`. A list holds one for each
             client, and they are named `site/0`, `site/1` and so on. A `Dataset` object is refused
-            for an endpoint, because data never travels.
-        endpoint: An endpoint's id, its address, or the name under which it was registered here.
+            for another machine, because data never travels.
+        endpoint: A Globus Compute endpoint's id, its address, or its registered name here.
+        ssh: Any destination that `ssh` takes without a prompt, such as `"me@lab"`.
+        python: With `ssh`, the command that starts Python there, such as `"venv/bin/python"` or
+            `"srun --gpus 1 python"`. By default it is `"python3"`.
         executor: Any `concurrent.futures.Executor`, such as Parsl's. It stays yours to shut down.
         identity: The name of saved client credentials, to submit with in place of your login.
         device: A torch device. By default the site chooses.
-        workers: How many workers share the site's clients. An endpoint or executor has 1 by
-            default. Local sites share one worker a core, up to 16, or use one for each GPU.
+        workers: How many workers share the site's clients. Local sites share one worker a core,
+            up to 16, or use one for each GPU. Any other site has 1 by default.
         workspace: A folder that all the site's workers share. By default it is the registered one,
             or else `~/.fedspan/workspace`.
         store: A shared folder, a URL or a ProxyStore connector, which takes large models around the
@@ -58,6 +62,8 @@ class Site:
         data: Any,
         *,
         endpoint: str | None = None,
+        ssh: str | None = None,
+        python: str | os.PathLike[str] | None = None,
         executor: Executor | None = None,
         identity: str | None = None,
         device: str | None = None,
@@ -73,6 +79,8 @@ class Site:
         self.name, self.data, self.role = name, data, role
         self.endpoint = None if endpoint is None else str(endpoint)
         self.executor, self.identity, self.endpoint_config = executor, identity, endpoint_config
+        self.ssh = ssh
+        self.python = os.fspath(python) if isinstance(python, os.PathLike) else python
         self.device = None if device is None else str(device)
         self._study: Study | None = None
         self.workers, self.store, self.training = workers, store, training
@@ -81,6 +89,8 @@ class Site:
             sources = data if isinstance(data, list) else [data]
             self._clients: list[Data] = [as_data(resolved(each)) for each in sources]
             self._address = None if self.endpoint is None else endpoint_address(self.endpoint)
+            command = "python3" if self.python is None else self.python
+            self._login = None if ssh is None else Login(ssh, command)
             self._store = None if store is None else describe_store(store)
             self._check()
         except FedspanError as error:
@@ -91,16 +101,20 @@ class Site:
             raise FedspanError(f"role is 'train' or 'test', not {self.role!r}")
         if not self._clients:
             raise FedspanError("its list of data is empty. Give one entry for each client")
-        if self.endpoint and self.executor is not None:
-            raise FedspanError("it has both an endpoint and an executor. Give only one")
+        ways = {"an endpoint": self.endpoint, "ssh": self.ssh, "an executor": self.executor}
+        if len(given := [way for way, value in ways.items() if value is not None]) > 1:
+            raise FedspanError(f"it has both {given[0]} and {given[1]}. Give only one")
+        if self.python is not None and self.ssh is None:
+            raise FedspanError("python is the command on another machine. Add ssh=...")
         if self.executor is not None and not hasattr(self.executor, "submit"):
             raise FedspanError("executor must be a concurrent.futures.Executor")
         if not self.endpoint and (self.identity or self.endpoint_config):
             raise FedspanError("identity and endpoint_config need an endpoint. Add endpoint=...")
-        if self.endpoint and any(holds_samples(each) for each in self._clients):
+        if (self.endpoint or self.ssh) and any(holds_samples(each) for each in self._clients):
             raise FedspanError(
-                "a Dataset object would carry its samples to the endpoint, and data never travels. "
-                "Give a path on the site, or a function that loads the data there"
+                f"a Dataset object would carry its samples to {self.ssh or 'the endpoint'}, and "
+                "data never travels. Give a path on the site, or a function that loads the data "
+                "there"
             )
         if self._address and self._address.public_key and (self.workspace or self.endpoint_config):
             raise FedspanError(
@@ -137,6 +151,7 @@ def spec_of(site: Site) -> SiteSpec:
         identity=site.identity,
         endpoint_config=site.endpoint_config,
         executor=site.executor,
+        login=site._login,
         device=site.device,
         workers=site.workers,
         workspace=site.workspace,

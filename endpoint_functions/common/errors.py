@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import re
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -19,13 +21,15 @@ class RefusalError(FedspanError):
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional library, or say which extra installs it."""
+    """Import an optional library, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        fix = f'In a clone of fedspan, run: pip install ".[{extra}]"'
+        if re.search(r"/source/[0-9a-f]{32}/", __file__):  # it was sent to a site without fedspan
+            fix = f"At the site, run `{sys.executable} -m pip install {module.partition('.')[0]}`"
         raise FedspanError(
-            f"this needs the Python package {error.name}, which is not installed. "
-            f'In a clone of fedspan, run: pip install ".[{extra}]"'
+            f"this needs the Python package {error.name}, which is not installed. {fix}"
         ) from error
 
 

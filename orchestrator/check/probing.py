@@ -194,6 +194,11 @@ class _Probe:
                 f"it did not open its data {within}. Check again with a longer timeout, and "
                 "fetch downloads ahead with `fedspan data stage`"
             )
+        elif (note := site.transport.queue_note()) is not None:
+            row.problems.append(
+                f"the login worked, but Python has not started {within}, so its job is probably "
+                f"still queued{note and f' ({note})'}. Check again with a longer timeout"
+            )
         elif retries:
             self._fail(site, FedspanError(retries[-1]))
         elif site.spec.endpoint:

@@ -69,6 +69,12 @@ class Flags:
         list[str] | None,
         _option("Repeats, and the clients are shared.", "--endpoint", metavar="NAME|UUID"),
     ] = None
+    ssh: Annotated[
+        list[str] | None, _option("A machine to log in to. Repeats too.", metavar="USER@HOST")
+    ] = None
+    python: Annotated[
+        str | None, _option("The command that starts Python on those machines.", metavar="COMMAND")
+    ] = None
     model: Annotated[str | None, _option("A name such as lenet or resnet18, or file.py:name.")] = (
         None
     )

@@ -27,13 +27,21 @@ def apply(flags: Flags, file: dict[str, Any] | None, directory: Path) -> dict[st
         table = copy.deepcopy(DEMO)
     table.setdefault("sites", [{"name": LOCAL_SITE}])
     parse(table)  # so that what follows can trust its shape
-    if flags.endpoints:
-        table["sites"] = _sites_at(flags.endpoints, table["sites"])
-    local = not any(site.get("endpoint") for site in table["sites"])
+    if flags.endpoints or flags.ssh:
+        table["sites"] = [
+            *_sites_at("endpoint", flags.endpoints or (), table["sites"]),
+            *_sites_at("ssh", flags.ssh or (), table["sites"]),
+        ]
+    logins = [site for site in table["sites"] if "ssh" in site]
+    if flags.python is not None and not logins:
+        raise FedspanError("--python is the command on another machine. Add --ssh")
+    for site in logins:
+        site |= _given(flags, "python")
+    local = not (logins or any(site.get("endpoint") for site in table["sites"]))
     _apply_data(flags, table, directory, local=local)
     if file is None and len(table["data"]) == 1:
         shared = table["data"][0]
-        # A path at each endpoint is that site's own data, and a share of it would waste the rest.
+        # A path at each machine is that site's own data, and a share of it would waste the rest.
         if local or named.knows(shared["source"]):
             shared.setdefault("clients", max(CLIENTS_WITHOUT_A_FILE, len(table["sites"])))
     for key in ("model", "objective", "algorithm"):
@@ -56,18 +64,19 @@ def _given(flags: Flags, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(flags, name)) is not None}
 
 
-def _sites_at(endpoints: Sequence[str], described: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """An endpoint that the file describes keeps its settings."""
-    known = {
-        site[key]: site for site in described if "endpoint" in site for key in ("name", "endpoint")
-    }
+def _sites_at(
+    way: str, places: Sequence[str], described: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """`way` is "endpoint" or "ssh". A place that the file describes keeps its settings."""
+    known = {site[key]: site for site in described if way in site for key in ("name", way)}
     sites = []
-    for endpoint in endpoints:
-        site = {"name": endpoint, "endpoint": endpoint}
-        options = RECORDS.read(endpoint).options if endpoint in RECORDS.names() else None
+    for place in places:
+        site = {"name": place, way: place}
+        is_registered = way == "endpoint" and place in RECORDS.names()
+        options = RECORDS.read(place).options if is_registered else None
         if options and options.identity:
             site["identity"] = options.identity
-        sites.append(known.get(endpoint, site))
+        sites.append(known.get(place, site))
     return sites
 
 

@@ -74,6 +74,8 @@ class SiteTable(Closed):
     data: DataTables = Field(default_factory=list)
     role: str | None = None
     endpoint: str | None = None
+    ssh: str | None = None
+    python: str | None = None
     executor: str | None = None
     identity: str | None = None
     device: str | None = None

@@ -25,6 +25,8 @@ class SiteStatus:
         """Take the state of the site's task. A transport calls any work at a site training."""
         if self.state == "failed" and kind == "evaluate":
             return  # that it can still evaluate must not hide that it failed to train
+        if self.state == "queued":
+            self.note = ""  # what its scheduler said
         self.state = _WORK.get(kind, state) if state == "training" else state
         self.note = retries[-1] if retries else self.note
 

@@ -175,7 +175,8 @@ class Launch:
         else:
             text = f"No round had ended in {path}. Run it again to start afresh."
         pending = self._session.pending if self._session else []
-        if remote := {each.site.name for each in pending if not each.site.spec.is_local}:
+        specs = {each.site.spec for each in pending}
+        if remote := {spec.name for spec in specs if not (spec.is_local or spec.login)}:
             text += f"{STILL_RUNNING}{', '.join(sorted(remote))}."
         return text
 

@@ -19,10 +19,11 @@ def check(algorithm: Algorithm, sites: Sequence[SiteSpec]) -> None:
     if not isinstance(algorithm, Pooled):
         return
     for site in sites:
-        if site.role == "train" and site.endpoint_id:
+        if site.role == "train" and (site.endpoint_id or site.login):
             raise FedspanError(
-                f"Pooled would bring all the data to one place, and site {site.name!r} is an "
-                "endpoint, whose data never travels. Use it in a simulation on this machine"
+                f"Pooled would bring all the data to one place, and site {site.name!r} is "
+                f"{'an endpoint' if site.endpoint_id else 'another machine'}, whose data never "
+                "travels. Use it in a simulation on this machine"
             )
         if site.name == NAME:
             raise FedspanError(f"Pooled names a site {NAME!r} itself. Give yours another name")

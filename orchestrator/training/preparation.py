@@ -233,6 +233,7 @@ def site_facts(site: SiteSession) -> Json:
         "place": spec.place,
         "local": spec.is_local,
         "endpoint": spec.endpoint_id,
+        "login": spec.login and spec.login.key,
         "locked": spec.public_key is not None,
         "public_key": spec.public_key,
         "study": spec.study_code,

@@ -5,8 +5,9 @@ import base64
 import itertools
 import math
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from endpoint_functions.common.errors import BadReplyError, FedspanError
 from endpoint_functions.train.distributed.errors import RankLostError
@@ -18,6 +19,7 @@ from orchestrator.transport.channel import Channel, UnreachableError, WorkerLost
 from orchestrator.transport.replies import parse
 from orchestrator.transport.site_errors import site_error
 
+T = TypeVar("T")
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 60.0
 FIRST_PROBE_SECONDS, LONGEST_PROBE_SECONDS = 30.0, 900.0
 MOST_LOST_WORKERS = 6
@@ -42,6 +44,35 @@ class TransferStats:
     """When to stop calling a site that cannot be reached, on the monotonic clock."""
 
 
+async def retried(step: Callable[[], Awaitable[T]], stats: TransferStats) -> T:
+    """Take the step again after an outage or a lost worker."""
+    lost = 0
+    for attempt in itertools.count():
+        try:
+            return await step()
+        except UnreachableError as error:
+            if time.monotonic() > stats.give_up:
+                raise
+            stats.retries.append(str(error))
+        except WorkerLostError as error:
+            if (lost := lost + 1) > MOST_LOST_WORKERS:
+                raise FedspanError(
+                    f"{lost} workers in a row were lost on one task. Look for a crash or too "
+                    f"little memory in the site's log. The last: {error}"
+                ) from error
+            stats.retries.append(str(error))
+        pause = FIRST_RETRY_SECONDS * 2 ** min(attempt, 10)
+        await asyncio.sleep(min(pause, LONGEST_RETRY_SECONDS))
+    raise AssertionError("unreachable")
+
+
+def error_at_site(described: object) -> FedspanError:
+    error = parse(RemoteError, described)
+    if error.type == RankLostError.__name__:
+        return WorkerLostError(error.message)
+    return site_error(readable(error))
+
+
 class RetryingCaller:
     """Makes the calls of one site's transport and carrier, through that site's channel.
 
@@ -56,24 +87,7 @@ class RetryingCaller:
 
     async def call(self, request: Json, stats: TransferStats, lock: str = "none") -> Json:
         """`lock` names what the site's worker holds while it is at this request."""
-        lost = 0
-        for attempt in itertools.count():
-            try:
-                return await self._watched(request, stats, lock)
-            except UnreachableError as error:
-                if time.monotonic() > stats.give_up:
-                    raise
-                stats.retries.append(str(error))
-            except WorkerLostError as error:
-                if (lost := lost + 1) > MOST_LOST_WORKERS:
-                    raise FedspanError(
-                        f"{lost} workers in a row were lost on one task. Look for a crash or too "
-                        f"little memory in the site's log. The last: {error}"
-                    ) from error
-                stats.retries.append(str(error))
-            pause = FIRST_RETRY_SECONDS * 2 ** min(attempt, 10)
-            await asyncio.sleep(min(pause, LONGEST_RETRY_SECONDS))
-        raise AssertionError("unreachable")
+        return await retried(lambda: self._watched(request, stats, lock), stats)
 
     async def _watched(self, request: Json, stats: TransferStats, lock: str) -> Json:
         """A restarted endpoint forgets its tasks without a word. A probe sent after a task, and
@@ -121,10 +135,7 @@ class RetryingCaller:
         if "locked" in answer:
             raise FedspanError(NOT_OPEN)
         if "error" in answer:
-            error = parse(RemoteError, answer["error"])
-            if error.type == RankLostError.__name__:
-                raise WorkerLostError(error.message)
-            raise site_error(readable(error))
+            raise error_at_site(answer["error"])
         return answer
 
 

@@ -13,10 +13,12 @@ from orchestrator.transport.carriers import Carrier
 from orchestrator.transport.carriers.chunks import ChunkCarrier
 from orchestrator.transport.carriers.disk import DiskCarrier
 from orchestrator.transport.carriers.store import StoreCarrier
+from orchestrator.transport.carriers.stream import StreamCarrier
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.executor import ExecutorChannel
 from orchestrator.transport.local import LocalChannel
 from orchestrator.transport.site_spec import SiteSpec
+from orchestrator.transport.ssh.channel import SshChannel
 from orchestrator.transport.transport import Transport
 
 MOST_DEFAULT_WORKERS = 16
@@ -46,6 +48,8 @@ def open_channel(site: SiteSpec, pool_size: int) -> Channel:
         return GlobusChannel(
             site.endpoint_id, identity=site.identity, endpoint_config=site.endpoint_config
         )
+    if site.login:
+        return SshChannel(site.login, site.workers or 1)
     if site.executor is not None:
         return ExecutorChannel(site.executor)
     return LocalChannel(pool_size)
@@ -63,6 +67,9 @@ def open_transport(
         constants |= {"workspace": str(root), "threads": max(1, cores() // pool_size)}
         caller = RetryingCaller(channel, constants, probing=False)
         carrier = DiskCarrier(Workspace(root, run))
+    elif isinstance(channel, SshChannel):
+        caller = RetryingCaller(channel, constants, probing=False)
+        carrier = StreamCarrier(channel, site.workspace, run)
     elif site.public_key:
         from orchestrator.transport.sealed import SealedCaller  # an open run needs no keys
 
@@ -75,4 +82,5 @@ def open_transport(
         ledger = inbox.with_name(f"stored-{run}")
         sealed = site.public_key is not None
         carrier = StoreCarrier(caller, site.store, f"fedspan-{run}", ledger, sealed=sealed)
-    return Transport(site, caller, carrier, store, inbox)
+    queue_note = channel.queue_note if isinstance(channel, SshChannel) else lambda: None
+    return Transport(site, caller, carrier, store, inbox, queue_note)

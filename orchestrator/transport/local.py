@@ -1,20 +1,16 @@
 """Worker processes on this machine. Every local site of every federation shares one pool."""
 
-import contextlib
 import fcntl
 import functools
 import gc
 import importlib
-import itertools
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
-from collections import deque
-from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass, field
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,6 +19,7 @@ import loky
 from endpoint_functions import bootstrap
 from endpoint_functions.common.process import declare_replaceable
 from orchestrator.transport.channel import WorkerLostError
+from orchestrator.transport.pool import ALLOCATOR_SETTINGS, Pool
 
 GRACE_SECONDS = 2.0
 """How long a call that nobody waits for may keep its worker. A new worker takes seconds too."""
@@ -34,9 +31,7 @@ _WORKER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     # On a shared machine, threads that spin for long take the cores from those they wait for.
     "GOMP_SPINCOUNT": "3000",
-    # glibc would give each round's freed tensors back, and fault every page in again in the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    **ALLOCATOR_SETTINGS,
 }
 
 
@@ -93,106 +88,33 @@ class _Worker:
             env=_WORKER_ENVIRONMENT,
         )
         self.executor.submit(int)  # loky starts the process at the first call
+        _stop_at_exit()
+
+    def submit(self, request: dict[str, Any]) -> Future[Any]:
+        answer: Future[Any] = Future()
+
+        def relay(running: Future[Any]) -> None:
+            if error := running.exception():
+                answer.set_exception(_death(error))
+            else:
+                answer.set_result(running.result())
+
+        settings = {k: v for k, v in os.environ.items() if k.startswith("FEDSPAN_")}
+        try:
+            self.executor.submit(_serve, request, os.getcwd(), settings).add_done_callback(relay)  # noqa: PTH109
+        except loky.BrokenProcessPool as error:  # it died while idle
+            answer.set_exception(_death(error))
+        return answer
 
     def kill(self) -> None:
         self.executor.shutdown(wait=False, kill_workers=True)
 
 
-@dataclass(eq=False)
-class _Call:
-    request: dict[str, Any]
-    limit: int
-    answer: Future[Any] = field(default_factory=Future)
-    abandon: threading.Timer | None = None
+def _death(error: BaseException) -> WorkerLostError:
+    return WorkerLostError(f"a local worker died. {' '.join(str(error).split())[:300]}")
 
 
-class _Pool:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._idle: list[_Worker] = []
-        self._busy: dict[_Call, _Worker] = {}
-        self._queue: deque[_Call] = deque()
-        self._users = 0
-
-    def join(self, warm: int) -> None:
-        with self._lock:
-            self._users += 1
-            while len(self._idle) + len(self._busy) < warm:
-                self._idle.insert(0, self._new_worker())
-
-    def leave(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self.stop()
-
-    def stop(self) -> None:
-        with self._lock:
-            for call in self._busy:
-                if call.abandon:
-                    call.abandon.cancel()
-            workers, self._idle, self._busy = [*self._idle, *self._busy.values()], [], {}
-            self._queue.clear()
-            for worker in workers:
-                worker.kill()
-
-    def submit(self, call: _Call) -> None:
-        call.answer.add_done_callback(lambda _: self._abandoned(call))
-        with self._lock:
-            self._queue.append(call)
-            self._advance()
-
-    def _new_worker(self) -> _Worker:
-        taken = {worker.slot for worker in (*self._idle, *self._busy.values())}
-        worker = _Worker(next(slot for slot in itertools.count() if slot not in taken))
-        _stop_at_exit()
-        return worker
-
-    def _advance(self) -> None:
-        while self._queue and len(self._busy) < self._queue[0].limit:
-            call = self._queue.popleft()
-            if call.answer.cancelled():
-                continue
-            worker = self._busy[call] = self._idle.pop() if self._idle else self._new_worker()
-            settings = {k: v for k, v in os.environ.items() if k.startswith("FEDSPAN_")}
-            request = {**call.request, "slot": worker.slot}
-            try:
-                running = worker.executor.submit(_serve, request, os.getcwd(), settings)  # noqa: PTH109
-            except loky.BrokenProcessPool as error:  # it died while idle
-                running = Future()
-                running.set_exception(error)
-            running.add_done_callback(functools.partial(self._finished, call))
-
-    def _finished(self, call: _Call, running: Future[Any]) -> None:
-        error = running.exception()
-        with self._lock:
-            if call.abandon:
-                call.abandon.cancel()
-            if worker := self._busy.pop(call, None):
-                worker.kill() if error else self._idle.append(worker)
-            self._advance()
-        with contextlib.suppress(InvalidStateError):
-            if error:
-                cause = " ".join(str(error).split())[:300]
-                call.answer.set_exception(WorkerLostError(f"a local worker died. {cause}"))
-            else:
-                call.answer.set_result(running.result())
-
-    def _abandoned(self, call: _Call) -> None:
-        with self._lock:
-            if call in self._busy:
-                call.abandon = threading.Timer(GRACE_SECONDS, self._evict, [call])
-                call.abandon.daemon = True
-                call.abandon.start()
-
-    def _evict(self, call: _Call) -> None:
-        with self._lock:
-            if worker := self._busy.pop(call, None):
-                worker.kill()
-            self._advance()
-
-
-_pool = _Pool()
+_pool = Pool(_Worker, GRACE_SECONDS)
 
 
 @functools.cache
@@ -208,8 +130,7 @@ class LocalChannel:
         _pool.join(warm=min(limit, 4))
 
     def call(self, request: dict[str, Any]) -> Future[Any]:
-        _pool.submit(call := _Call(request, self._limit))
-        return call.answer
+        return _pool.submit(request, self._limit)
 
     def close(self) -> None:
         if self._open:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # they import torch, which a report does without
     from endpoint_functions.data import Data
     from endpoint_functions.study.terms import Study
     from endpoint_functions.train.settings import Training
+    from orchestrator.transport.ssh.login import Login
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,6 +33,7 @@ class SiteSpec:
     identity: str | None = None
     endpoint_config: Mapping[str, Any] | None = None
     executor: Executor | None = None
+    login: "Login | None" = None
     device: str | None = None
     workers: int | None = None
     workspace: str | None = None
@@ -58,7 +60,7 @@ class SiteSpec:
 
     @property
     def is_local(self) -> bool:
-        return self.endpoint_id is None and self.executor is None
+        return self.endpoint_id is None and self.executor is None and self.login is None
 
     @property
     def place(self) -> str:
@@ -66,6 +68,8 @@ class SiteSpec:
             return f"locked endpoint {self.endpoint.partition(':')[0]}"
         if self.endpoint:
             return f"endpoint {self.endpoint}"
+        if self.login:
+            return f"ssh {self.login.ssh}"
         return "this machine" if self.is_local else type(self.executor).__name__
 
     def client_name(self, index: int) -> str:

@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,10 @@ class Transport:
         carrier: Carrier,
         store: BlobStore,
         inbox: Path,
+        queue_note: Callable[[], str | None],
     ) -> None:
+        """`queue_note` gives a scheduler's words while the site is known to wait for its job."""
+        self.queue_note = queue_note
         self._site, self._caller, self._carrier = site, caller, carrier
         self._store, self._inbox = store, inbox
         self.hello: Hello | None = None

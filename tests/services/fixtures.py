@@ -7,6 +7,7 @@ import pytest
 
 from tests.services import hosted_service, needs, slurm_cluster, started_endpoints
 from tests.services.machine import is_isolated, skip
+from tests.services.sshd import ssh_network
 
 
 def needs_isolated(*packages):
@@ -46,3 +47,16 @@ def slurm():
     # Not under pytest's folder: a socket's path must be short.
     with tempfile.TemporaryDirectory() as folder, slurm_cluster(Path(folder)):
         yield
+
+
+@pytest.fixture(scope="session")
+def network(tmp_path_factory):
+    """It starts machines that `ssh` reaches."""
+    needs_isolated("libnss-wrapper", "openssh-client", "openssh-server")
+    with ssh_network(tmp_path_factory.mktemp("ssh")) as network:
+        yield network
+
+
+@pytest.fixture(scope="session")
+def lab(network):
+    return network.machine("lab")

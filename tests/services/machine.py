@@ -16,6 +16,8 @@ PROGRAMS = {
     "iproute2": "ip",
     "make": "make",
     "munge": "munged",
+    "openssh-client": "ssh",
+    "openssh-server": "sshd",
     "rabbitmq-server": "rabbitmq-server",
     "slurm-client": "sbatch",
     "slurmctld": "slurmctld",

@@ -36,11 +36,16 @@ def parsl(request):
         yield {"executor": executor}
 
 
+def ssh(request):
+    yield request.getfixturevalue("lab").place
+
+
 PLACES = [
     threads,
     pytest.param(local, marks=pytest.mark.slow),
     pytest.param(processes, marks=pytest.mark.slow),
     pytest.param(parsl, marks=pytest.mark.slow),
+    pytest.param(ssh, marks=pytest.mark.services),
 ]
 
 
