@@ -16,9 +16,10 @@ from orchestrator import Training
 from orchestrator.schedules import Sync
 from orchestrator.session.session import Session
 from orchestrator.transport import event_loop
+from tests.faults import Scripted, is_training
 from tests.helpers import site, train
 from tests.services.machine import wait_for
-from tests.training.toys import Scalar, constant
+from tests.training.toys import Scalar, constant, half_square
 
 STUCK = """
 import os, pathlib, subprocess
@@ -50,16 +51,18 @@ def test_a_pause_longer_than_the_deadline_is_not_blamed_on_the_site(monkeypatch)
         if paused:
             ticks.release()
 
-    def loop(*_):
-        paused.append(86_400)  # to a process that is stopped, the clock jumps
-        for _ in range(2):  # deadlines are looked at after each tick
-            assert ticks.acquire(timeout=120)
+    def pausing(request, run):
+        if is_training(request):
+            paused.append(86_400)  # to a process that is stopped, the clock jumps
+            for _ in range(2):  # deadlines are looked at after each tick
+                assert ticks.acquire(timeout=120)
+        return run(request)
 
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(paused))
     monkeypatch.setattr(event_loop, "time", clock)
     monkeypatch.setattr(Session, "_show_statuses", counted_tick)
-    options = {"training": Training(loop=loop), "schedule": Sync(deadline=3600)}
-    run = train([site("a", constant(1, 2))], Scalar(), **options)
+    sites = [site("a", constant(1, 2), executor=Scripted(pausing))]
+    run = train(sites, Scalar(), objective=half_square, schedule=Sync(deadline=3600))
     assert (run.history[0]["clients"], run.events) == (1, [])
 
 
