@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from endpoint_functions.common.curves import MOST_CLASSES_IN_CONFUSION
-from endpoint_functions.common.intervals import wilson
+from endpoint_functions.common.curves import MOST_CLASSES_IN_CONFUSION, wilson
 from endpoint_functions.objectives.base import Counts, Metrics
 from endpoint_functions.objectives.calibration import calibration, calibration_counts
 from endpoint_functions.objectives.ranking import ranking_metrics, ranks, tally

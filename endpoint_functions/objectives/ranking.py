@@ -5,8 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from endpoint_functions.common.curves import ROC_RATES
-from endpoint_functions.common.intervals import wilson
+from endpoint_functions.common.curves import ROC_RATES, wilson
 from endpoint_functions.objectives.base import Metrics
 from endpoint_functions.objectives.histograms import BINS, Histograms
 

@@ -26,9 +26,9 @@ def predict(
     """Predict for new samples with a run's model, and write CSV to standard output."""
     cap_threads()
     from orchestrator.cli.overrides import assign
-    from orchestrator.cli.prediction_csv import write_csv
     from orchestrator.experiment.building import data_of
     from orchestrator.results.run import iter_predictions
+    from orchestrator.views.spreadsheets import write_csv
 
     given: dict[str, Any] = {}
     for assignment in assignments or ():

@@ -5,12 +5,10 @@ other hosts the writer also touches run.json as a pulse.
 """
 
 import contextlib
-import fcntl
 import os
 import platform
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,26 +22,9 @@ SILENCE_SECONDS = 90.0
 """NFS may show a file's old time for a minute."""
 
 
-@contextlib.contextmanager
-def folder_lock(folder: Path, timeout: float) -> Iterator[None]:
+def folder_lock(folder: Path, timeout: float) -> contextlib.AbstractContextManager[object]:
     """Held by whichever process writes to the run."""
-    path, fix = folder / LOCK, "Keep the run where they can, as on scratch"
-    with locked(path, timeout, fix=fix):  # so that no other thread here has the file locked
-        _refuse_flock(path)
-    with locked(path, timeout, fix=fix):
-        yield
-
-
-def _refuse_flock(path: Path) -> None:
-    """Release 0.1 holds the folder with `flock`, which a record lock does not see on most disks."""
-    with path.open("ab") as file:
-        fcntl.lockf(file, fcntl.LOCK_UN)  # on NFS they do see each other, and ours must not count
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise LockBusyError(f"an earlier fedspan still holds {path}") from None
-        except OSError:  # without `flock`, that release cannot be running here
-            return
+    return locked(folder / LOCK, timeout, fix="Keep the run where they can, as on scratch")
 
 
 class Pulse:

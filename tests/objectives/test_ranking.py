@@ -9,8 +9,7 @@ from scipy import stats
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
-from endpoint_functions.common.curves import ROC_RATES
-from endpoint_functions.common.intervals import wilson
+from endpoint_functions.common.curves import ROC_RATES, wilson
 from endpoint_functions.objectives import as_objective, histograms
 from endpoint_functions.objectives.average_precision import average_precision
 from endpoint_functions.objectives.ranking import ranking_metrics, ranks

@@ -15,7 +15,7 @@ from globus_compute_sdk import Executor
 from globus_compute_sdk.sdk.batch import Batch
 from globus_compute_sdk.serialize import AllDataStrategies, ComputeSerializer, DillCode, JSONData
 
-from orchestrator.transport.globus.runtime import user_runtime
+from orchestrator.transport.globus.submitter import user_runtime
 
 endpoint, traces = sys.argv[1], Path(sys.argv[2])
 

@@ -1,6 +1,5 @@
 """What people do to run folders: copy, move, edit and delete them, and read them during a run."""
 
-import fcntl
 import json
 import shutil
 from pathlib import Path
@@ -127,15 +126,3 @@ def test_a_folder_of_format_1_becomes_format_2_when_it_is_resumed(tmp_path):
     assert (read_info(run)["format"], read_info(run)["id"]) == (2, before["id"])
     with safe_open(run / "model.safetensors", "numpy") as file:
         assert "crc32" in file.metadata()
-
-
-def test_a_run_that_the_first_release_is_writing_is_live():
-    halving("run", 1)
-    Path("run/run.json").write_text(json.dumps(read_info(Path("run")) | {"status": "running"}))
-    with Path("run/.lock").open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        assert Run.load("run").status == "running"
-        with pytest.raises(FedspanError, match="another run is writing"):
-            halving("run", 2)
-    assert Run.load("run").status == "killed"
-    assert halving("run", 2).model.w.item() == 6

@@ -14,7 +14,7 @@ from orchestrator.storage.contents import Results
 from orchestrator.views.faults import rounds_named
 from orchestrator.views.names import short_names
 from orchestrator.views.pages import live_card
-from orchestrator.views.plots import fonts
+from orchestrator.views.plots import canvas
 from orchestrator.views.summary import Summary
 from tests.views import bad_days
 from tests.views.bad_days import HEIDELBERG, HEILBRONN, absent_and_not_finite, edited
@@ -155,10 +155,10 @@ def test_plots_tell_names_apart(faulty, monkeypatch):
         ticks = axes.get_yticklabels() if kind == "timeline" else axes.get_xticklabels()
         first, second, _ = (tick.get_text() for tick in ticks)
         assert first.endswith("Heidelberg") and second.endswith("Heilbronn")
-    monkeypatch.setattr(fonts, "_family_with", lambda character: None)
-    assert fonts.legible(["Москва", "東京", "大阪"]) == ["Москва", "東京 #2", "大阪 #3"]
+    monkeypatch.setattr(canvas, "_family_with", lambda character: None)
+    assert canvas.legible(["Москва", "東京", "大阪"]) == ["Москва", "東京 #2", "大阪 #3"]
     monkeypatch.undo()
-    assert fonts.families(["\N{MATHEMATICAL BOLD CAPITAL A}"])[1:]  # matplotlib ships other fonts
+    assert canvas.families(["\N{MATHEMATICAL BOLD CAPITAL A}"])[1:]  # matplotlib ships other fonts
 
 
 def test_runs_in_folders_of_one_name_are_compared_under_their_parents(run):

@@ -28,7 +28,7 @@ from orchestrator.transport.globus.outcomes import (
     outcome_of_status,
 )
 from orchestrator.transport.globus.results import Listener
-from orchestrator.transport.globus.submitting import Submitter
+from orchestrator.transport.globus.submitter import Submitter
 
 REQUEST_BYTES = 9_950_000  # the service's 10 MB, less room for the other fields
 _TASKS_PER_REQUEST = 128

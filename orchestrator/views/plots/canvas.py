@@ -1,5 +1,6 @@
 """What the plots share: a figure that needs no display, its look, and labels that stay text."""
 
+import functools
 import io
 import math
 import textwrap
@@ -10,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import matplotlib
+from matplotlib import font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -20,9 +22,8 @@ from matplotlib.ticker import FuncFormatter
 from endpoint_functions.common.errors import FedspanError, suggestion
 from orchestrator.support.formatting import Row, is_share, metrics_in, printable
 from orchestrator.views.kernel import kernel_shell, publish
-from orchestrator.views.names import short_names, wrapped
+from orchestrator.views.names import numbered, short_names, wrapped
 from orchestrator.views.pages import svg_address
-from orchestrator.views.plots import fonts
 
 WIDTH = 9.0
 PHONE_WIDTH = 3.9
@@ -85,7 +86,7 @@ def _show(plot: Plot) -> None:
         plot.savefig(image, format="png", dpi=2 * _DPI)
     bundle = {"image/png": image.getvalue(), "text/plain": repr(plot)}
     # A cluster seldom has the fonts that its user's browser has.
-    if any(fonts.lacking(text.get_text()) for text in plot.findobj(Text)):
+    if any(lacking(text.get_text()) for text in plot.findobj(Text)):
         bundle["text/html"] = f'<img alt="A plot." width="{width}" src="{plot.as_address()}">'
     publish(bundle, metadata={"image/png": {"width": width}})
 
@@ -145,7 +146,7 @@ def add_note(plot: Plot, sentences: Sequence[str]) -> None:
     # A legend at the bottom stays there, and the room that is made lies above it.
     boxes = [legend.get_window_extent() for legend in plot.legends]
     floor = max((box.y1 for box in boxes if box.y0 < plot.dpi / 4), default=0) / plot.bbox.height
-    style = {"fontsize": 9, "color": "#555555", "fontfamily": fonts.families(lines), **AS_TEXT}
+    style = {"fontsize": 9, "color": "#555555", "fontfamily": families(lines), **AS_TEXT}
     plot.text(0.01, floor + 0.005, "\n".join(lines), va="bottom", **style)
 
 
@@ -162,17 +163,17 @@ def name_ticks(
     most = MOST_TICKS // 3 if is_narrow() and axis is axis.axes.xaxis else MOST_TICKS
     positions = range(0, len(names), math.ceil(len(names) / most))
     longest = min(longest, 18) if is_narrow() else longest
-    shortened = fonts.legible(short_names(names, longest * lines))
+    shortened = legible(short_names(names, longest * lines))
     labels = [shortened[position] for position in positions]
     if lines > 1:
         labels = [wrapped(label, longest) for label in labels]
-    axis.set_ticks(positions, labels, fontfamily=fonts.families(labels), **AS_TEXT, **style)
+    axis.set_ticks(positions, labels, fontfamily=families(labels), **AS_TEXT, **style)
     axis.set_tick_params(length=0)
 
 
 def add_legend(owner: Axes | Figure, entries: Iterable[tuple[Artist, str]], **place: Any) -> None:
     artists, given = zip(*entries, strict=True)
-    names = fonts.legible(short_names(given, 44))
+    names = legible(short_names(given, 44))
     if is_narrow() and isinstance(owner, Figure):
         columns = max(1, min(4, 44 // (max(map(len, names)) + 7)))
         place = {"loc": "outside lower center", "ncols": columns}
@@ -180,7 +181,7 @@ def add_legend(owner: Axes | Figure, entries: Iterable[tuple[Artist, str]], **pl
     # Names go in afterwards, because matplotlib drops those that begin with an underscore.
     legend = owner.legend(artists, ["name"] * len(names), frameon=False, fontsize=9, **place)
     for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, fontfamily=fonts.families([name]), **AS_TEXT)
+        text.set(text=name, fontfamily=families([name]), **AS_TEXT)
 
 
 def check_metric(metric: str, rows: Iterable[Row]) -> None:
@@ -192,3 +193,43 @@ def time_unit(seconds: float) -> tuple[str, int]:
     if seconds > 3 * 3600:
         return "hours", 3600
     return ("minutes", 60) if seconds > 300 else ("seconds", 1)
+
+
+@functools.cache
+def _family_with(character: str) -> str | None:
+    """An installed font that has the character. Last Resort only has a box for each script."""
+    for font in font_manager.fontManager.ttflist:
+        if font.style != "normal" or font.name.replace(" ", "").lstrip(".").startswith(
+            "LastResort"
+        ):
+            continue
+        try:
+            if font_manager.get_font(font.fname).get_char_index(ord(character)):
+                return font.name
+        except (OSError, RuntimeError):  # it was removed since matplotlib listed it, or is damaged
+            continue
+    return None
+
+
+def lacking(text: str) -> list[str]:
+    """The characters that the chosen font cannot draw."""
+    if text.isascii():
+        return []
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return [
+        character for character in text.replace("\n", "") if not font.get_char_index(ord(character))
+    ]
+
+
+def families(names: Iterable[str]) -> list[str]:
+    """The chosen fonts, and after them those that have the rest of these names' characters."""
+    others = dict.fromkeys(map(_family_with, lacking("".join(names))))
+    return [*matplotlib.rcParams["font.family"], *filter(None, others)]
+
+
+def legible(names: Sequence[str]) -> list[str]:
+    """Names that no font here can draw become boxes, so they get their positions to differ by."""
+    boxed = {name for name in names if not all(map(_family_with, lacking(name)))}
+    if len(boxed) < 2:
+        return list(names)
+    return [numbered(name, index) if name in boxed else name for index, name in enumerate(names)]

@@ -23,9 +23,10 @@ from orchestrator.support.formatting import (
     title,
 )
 from orchestrator.views import repeats
-from orchestrator.views.curves import colour, panels, points
+from orchestrator.views.curves import MOST_POINTS, ceiling, colour, panels, points, thinned
+from orchestrator.views.figures import HELD_OUT, is_not_finite, left_out
 from orchestrator.views.names import short_names
-from orchestrator.views.plots import canvas, marks
+from orchestrator.views.plots import canvas
 
 MOST_MARKERS = 40
 _BAND = 0.18  # its opacity
@@ -53,12 +54,12 @@ def curves(results: Results, metric: str | None = None, x: str = "round") -> can
     for axes, (name, metrics) in zip(boxes, shown.items(), strict=True):
         lines = [_line(axes, results, positions, key) for key in metrics]
         for key in metrics:
-            notes += marks.crosses(axes, results, positions, key)
-            notes += marks.hollows(axes, results, positions, key, colour(key))
+            notes += _mark_not_finite(axes, results, positions, key)
+            notes += _mark_partial(axes, results, positions, key, colour(key))
         if results.best:
             kept = positions[results.best.round - 1]
             axes.axvline(kept, color="#777777", linestyle="--", linewidth=1)
-        notes += marks.cut_off(axes, name, lines)
+        notes += _cut_off(axes, name, lines)
         _label_axes(axes, name, label)
         if metric is None:
             kinds = [key.partition("_")[0] for key in metrics]
@@ -98,10 +99,10 @@ def compare(
             line.set_linestyle(dashes)  # so that runs that agree do not hide each other
         for group, own, tone in zip(groups, positions, itertools.cycle(canvas.PALETTE)):
             for results, across in zip(group, own, strict=True):
-                notes += marks.crosses(axes, results, across, key, tone)
-                notes += marks.hollows(axes, results, across, key, tone)
-                notes += marks.star(axes, results, across, key, tone)
-        notes += marks.cut_off(axes, key, lines)
+                notes += _mark_not_finite(axes, results, across, key, tone)
+                notes += _mark_partial(axes, results, across, key, tone)
+                notes += _mark_kept(axes, results, across, key, tone)
+        notes += _cut_off(axes, key, lines)
         _label_axes(axes, title(key), label)
     legend: list[tuple[Artist, str]] = [
         (line, f"{name} ({len(group)} runs)" if len(group) > 1 else name)
@@ -162,7 +163,7 @@ def _positions(runs: Sequence[Results], x: str) -> tuple[str, list[list[float]]]
 def _line(axes: Axes, results: Results, positions: Sequence[float], metric: str) -> Line2D:
     """It breaks where a figure was not finite, and not where none was measured."""
     values = dict(points(results.history, metric))
-    values |= dict.fromkeys(marks.not_finite(results, metric), math.nan)
+    values |= dict.fromkeys(not_finite(results, metric), math.nan)
     rounds = sorted(values)
     across = [positions[number - 1] for number in rounds]
     return _draw(axes, across, [values[number] for number in rounds], colour(metric))
@@ -179,3 +180,61 @@ def _label_axes(axes: Axes, name: str, label: str) -> None:
     axes.set_xlabel(label)
     if label == "round":
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5]))
+
+
+# Marks where a curve would otherwise mislead. Each returns its explanation.
+
+
+def not_finite(results: Results, metric: str) -> list[int]:
+    return [row["round"] for row in results.history if is_not_finite(row, metric)]
+
+
+def _mark_not_finite(
+    axes: Axes,
+    results: Results,
+    positions: Sequence[float],
+    metric: str,
+    tone: ColorType = "#d9483b",
+) -> list[str]:
+    across = [positions[n - 1] for n in thinned(not_finite(results, metric), MOST_POINTS)]
+    if not across:
+        return []
+    along_the_top = axes.get_xaxis_transform()
+    axes.plot(across, [0.97] * len(across), "x", color=tone, transform=along_the_top)
+    return ["A cross is a figure that was NaN or infinite."]
+
+
+def _mark_partial(
+    axes: Axes, results: Results, positions: Sequence[float], metric: str, tone: ColorType
+) -> list[str]:
+    part = metric.partition("_")[0]
+    if part not in ("train", *HELD_OUT):
+        return []
+    line = thinned(points(results.history, metric), MOST_POINTS)
+    partial = [(positions[n - 1], value) for n, value in line if left_out(results, part, n)]
+    if not partial:
+        return []
+    across, values = zip(*partial, strict=True)
+    axes.scatter(across, values, 26, facecolors="white", edgecolors=tone, zorder=3)
+    return ["A hollow point leaves out some site's data."]
+
+
+def _cut_off(axes: Axes, name: str, lines: Sequence[Line2D]) -> list[str]:
+    values = [
+        [y for y in np.asarray(line.get_ydata()).tolist() if math.isfinite(y)] for line in lines
+    ]
+    top = ceiling(name, values)
+    if top is None:
+        return []
+    axes.set_ylim(min(0, *(min(own) for own in values if own)), top)
+    return ["A curve that leaves the top goes far higher."]
+
+
+def _mark_kept(
+    axes: Axes, results: Results, positions: Sequence[float], metric: str, tone: ColorType
+) -> list[str]:
+    kept = results.best and results.history[results.best.round - 1]
+    if not kept or kept.get(metric) is None:
+        return []
+    axes.scatter([positions[kept["round"] - 1]], [kept[metric]], 110, [tone], marker="*", zorder=4)
+    return ["A star is the model that a run kept."]

@@ -3,8 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from endpoint_functions.common.curves import MOST_CLASSES_IN_CONFUSION, ROC_RATES
-from endpoint_functions.common.intervals import wilson
+from endpoint_functions.common.curves import MOST_CLASSES_IN_CONFUSION, ROC_RATES, wilson
 from orchestrator.storage.contents import Results
 from orchestrator.support.formatting import Row, figure
 from orchestrator.views.figures import Figure, omissions

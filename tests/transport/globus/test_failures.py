@@ -12,8 +12,7 @@ from parsl.providers.errors import SubmitException
 from endpoint_functions.common.errors import FedspanError
 from orchestrator.transport.channel import UnreachableError, WorkerLostError
 from orchestrator.transport.globus.channel import GlobusChannel
-from orchestrator.transport.globus.errors import task_failure
-from orchestrator.transport.globus.outcomes import PENDING, outcome_of_status
+from orchestrator.transport.globus.outcomes import PENDING, outcome_of_status, task_failure
 
 ENDPOINT = "6f1c1c0e-58a5-4b0b-9d0e-2f6c1d3b7a11"
 

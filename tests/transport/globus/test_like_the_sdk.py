@@ -63,7 +63,7 @@ def test_every_difference_from_the_executor_is_accounted_for(connect, endpoints,
         assert second.pop("task_group_id")  # each has its own, and the stand-in knew it
         for body in (first, second):
             (body["tasks"],) = body["tasks"].values()  # under its own id for the function
-            body["user_runtime"] = shape(body["user_runtime"])  # see transport/globus/runtime.py
+            body["user_runtime"] = shape(body["user_runtime"])  # see submitter.user_runtime
         for request in requests:
             request["headers"].pop("Content-Length", None)  # follows from the runtime's values
     for our, their in zip(ours, theirs, strict=True):
