@@ -60,7 +60,9 @@ if not TYPE_CHECKING:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name != "FedspanError":
-            importlib.import_module("orchestrator.support.limits").fit_process_limit()
+            importlib.import_module("orchestrator.support.limits").fit_process_limit(
+                torch=name != "Run"
+            )
         return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __dir__():

@@ -22,16 +22,9 @@ from orchestrator.experiment.building import config_of
 from orchestrator.experiment.files import read_experiment, read_saved, saved_form
 from orchestrator.federation import Federation
 from orchestrator.site import check_apart_from, spec_of
-from orchestrator.storage.files import (
-    CHECKPOINT,
-    EXPERIMENT,
-    MODEL,
-    MODELS,
-    read_history,
-    read_info,
-    read_json,
-)
+from orchestrator.storage.files import CHECKPOINT, EXPERIMENT, MODEL, MODELS, read_info, read_json
 from orchestrator.storage.folder import RunFolder, new_folder
+from orchestrator.storage.history import skim_history
 from orchestrator.support.formatting import counted, printable
 from orchestrator.training.config import RunConfig
 from orchestrator.training.launch import STILL_RUNNING
@@ -127,7 +120,7 @@ def _save_experiment(run: Path, saved: object) -> None:
 def train(federation: Federation, config: RunConfig, out: Path, *, resume: bool) -> None:
     arguments = {name: value for name, value in vars(config).items() if name != "sites"}
     typer.echo(_opening(config), err=True)
-    if resume and len(read_history(out)) == config.rounds:
+    if resume and len(skim_history(out)[0]) == config.rounds:
         typer.echo("The run has all its rounds. To add more, give --rounds", err=True)
     try:
         run = federation.train(**arguments, out=out, resume=resume)

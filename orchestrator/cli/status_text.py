@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,9 +10,10 @@ import typer
 
 from orchestrator.cli.detaching import LOG
 from orchestrator.storage.contents import Results
-from orchestrator.storage.files import EXPERIMENT, read_history, read_info
+from orchestrator.storage.files import EXPERIMENT, read_info
+from orchestrator.storage.history import Outline, skim_history
 from orchestrator.storage.liveness import silence
-from orchestrator.support.formatting import Row, duration, figure, printable, saved, title
+from orchestrator.support.formatting import duration, figure, printable, saved, title
 from orchestrator.support.privacy_text import privacy_rows
 from orchestrator.views.figures import figures_of, in_words, omissions
 from orchestrator.views.summary import Summary
@@ -23,7 +23,7 @@ EVENTS_SHOWN = 5
 
 
 def print_status(folder: Path, *, as_json: bool) -> None:
-    summary = Summary(Results.read(folder))
+    summary = Summary(Results.skim(folder))
     info, history = summary.results.info, summary.results.history
     faults = [fault.sentence for fault in summary.faults]
     if as_json:
@@ -75,7 +75,7 @@ def _progress(summary: Summary) -> list[tuple[str, str]]:
     done += f", {duration(pace)} each"
     if summary.under_way and rounds:
         done += f", about {duration(pace * (rounds - len(history)))} to go"
-    measured = figures_of(summary.history, _metrics(summary.history))
+    measured = figures_of(summary.history, _metrics(summary.results.outline))
     shown = [*in_words(measured), *omissions(summary.results, measured)]
     lines = [("round", done)]
     if shown:
@@ -86,14 +86,9 @@ def _progress(summary: Summary) -> list[tuple[str, str]]:
     return lines
 
 
-def _metrics(history: Sequence[Row]) -> list[str]:
+def _metrics(outline: Outline) -> list[str]:
     """The losses and metrics, without counts and curves."""
-    keys = {
-        key: None
-        for row in history
-        for key, value in row.items()
-        if isinstance(value, float | None)
-    }
+    keys = [key for key, measured in outline.metrics.items() if measured]
     return [
         key for part in ("train_", "validation_", "test_") for key in keys if key.startswith(part)
     ]
@@ -110,7 +105,7 @@ def figures(record: dict[str, Any]) -> str:
 
 def resume_line(folder: Path) -> str:
     """How to go on. The command comes last, where it is easy to copy."""
-    rounds = len(read_history(folder))
+    rounds = len(skim_history(folder)[0])
     how, accept = f"fedspan resume {shlex.quote(str(folder))}", "--accept-changes"
     if not (folder / EXPERIMENT).exists():
         how, accept = f"train(..., out={str(folder)!r}, resume=True)", "accept_changes=True"

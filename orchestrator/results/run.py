@@ -1,4 +1,4 @@
-"""The result of a training."""
+"""The result of a training. Its figures are read without torch, which only its models import."""
 
 import copy
 import os
@@ -8,36 +8,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
-
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.common.weights import live_tensors
-from endpoint_functions.objectives import Objective
 from endpoint_functions.wire.messages import Json
-from orchestrator.results.model_building import as_model, own_copy
-from orchestrator.results.origin import origin_of
-from orchestrator.results.predicting import predictions
-from orchestrator.results.trained_model import trained_model
-from orchestrator.shipping import fingerprint
 from orchestrator.storage.contents import Results, flattened, read_best
-from orchestrator.storage.files import (
-    CHECKPOINT,
-    read_clients,
-    read_history,
-    read_model_rounds,
-)
+from orchestrator.storage.files import CHECKPOINT, read_clients, read_model_rounds
+from orchestrator.storage.history import read_history
 from orchestrator.storage.liveness import UNDER_WAY, read_current_info
 from orchestrator.storage.logs import read_log
-from orchestrator.storage.weights import read_personal_weights, read_weights
 from orchestrator.support.brief_errors import brief_errors
 from orchestrator.support.formatting import first_few
+from orchestrator.support.limits import fit_process_limit
 from orchestrator.support.privacy_text import privacy_rows
 from orchestrator.support.progress import log
 from orchestrator.views.kernel import viewed_in_this_cell
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from torch import nn
+
+    from endpoint_functions.objectives import Objective
 
 
 class Run:
@@ -47,7 +36,7 @@ class Run:
     client, with its site, its counts of samples and labels, and its latest metrics.
     """
 
-    def __init__(self, folder: Path, model: Any, objective: Objective | None = None) -> None:
+    def __init__(self, folder: Path, model: Any, objective: "Objective | None" = None) -> None:
         self.folder, self._template, self._objective = folder, model, objective
         self._structure: str | None = None
         self._info, self._best = read_current_info(folder), read_best(folder)
@@ -99,14 +88,19 @@ class Run:
 
     @cached_property
     @brief_errors
-    def model(self) -> nn.Module:
+    def model(self) -> "nn.Module":
         """The trained model, on the CPU and in evaluation mode. With `patience`, the best one."""
         if not self._info.get("whole", True):
             log.warning("what the clients keep is untrained in run.model. Use run.models")
         return self._model
 
     @cached_property
-    def _model(self) -> nn.Module:
+    def _model(self) -> "nn.Module":
+        fit_process_limit()
+        from orchestrator.results.trained_model import trained_model
+        from orchestrator.shipping import fingerprint
+        from orchestrator.storage.weights import read_weights
+
         weights = read_weights(self.folder, ended=self.status not in (*UNDER_WAY, "killed"))
         model = trained_model(self._template, self._info, weights, self._objective)
         if self._info["model"]:
@@ -115,7 +109,7 @@ class Run:
         return model
 
     @property
-    def models(self) -> Mapping[str, nn.Module]:
+    def models(self) -> Mapping[str, "nn.Module"]:
         """Each client's own model by name, for personalised algorithms. Built when asked for."""
         return _Models(self)
 
@@ -131,13 +125,14 @@ class Run:
     @brief_errors
     def export(self, folder: str | os.PathLike[str], *, client: str | None = None) -> Path:
         """Write the model, its preprocessing and a card, for someone without fedspan."""
+        model = self._model_of(client)
         from orchestrator.results.export import export
 
         path = Path(folder).expanduser().resolve()
-        export(self._model_of(client), self._results, client, path)
+        export(model, self._results, client, path)
         return path
 
-    def _model_of(self, client: str | None) -> nn.Module:
+    def _model_of(self, client: str | None) -> "nn.Module":
         if client is None and self._info.get("whole", True):
             return self._model
         models = self.models
@@ -205,11 +200,18 @@ class Run:
 
 def iter_predictions(run: Run, source: Any, client: str | None) -> Iterator[Json]:
     """`Run.predict`, a batch at a time."""
-    return predictions(run._model_of(client), run._info, source)
+    model = run._model_of(client)
+    from orchestrator.results.predicting import predictions
+
+    return predictions(model, run._info, source)
 
 
 def given_model(value: Any) -> Any:
     """`as_model`, which also takes a run. Its model travels by name if it was built by name."""
+    from orchestrator.results.model_building import as_model
+    from orchestrator.results.origin import origin_of
+    from orchestrator.shipping import fingerprint
+
     if not isinstance(value, Run):
         return as_model(value)
     model, origin = value.model, origin_of(value.model)
@@ -220,7 +222,7 @@ def given_model(value: Any) -> Any:
     return marked
 
 
-def finished_run(folder: Path, model: Any, objective: Objective | None = None) -> Run:
+def finished_run(folder: Path, model: Any, objective: "Objective | None" = None) -> Run:
     """The run that `train` returns. Its model is built now, while the user's own is as it was."""
     run = Run(folder, model, objective)
     if (folder / CHECKPOINT).exists():
@@ -228,7 +230,7 @@ def finished_run(folder: Path, model: Any, objective: Objective | None = None) -
     return run
 
 
-class _Models(Mapping[str, nn.Module]):
+class _Models(Mapping[str, "nn.Module"]):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._rounds = {int(client): each for client, each in read_model_rounds(run.folder).items()}
@@ -242,17 +244,15 @@ class _Models(Mapping[str, nn.Module]):
     def _how_to_fetch(self) -> str:
         return f"To fetch them, resume the run with rounds={len(self._run.history)}"
 
-    def __getitem__(self, name: str) -> nn.Module:
+    def __getitem__(self, name: str) -> "nn.Module":
         run, client = self._run, self._clients[name]
         if self._rounds[client] != len(run.history):
             stale = f"the model of {name!r} is from round {self._rounds[client]}"
             log.warning("%s, and newer ones are at the sites. %s", stale, self._how_to_fetch)
-        own, model = read_personal_weights(run.folder, client), own_copy(run._model)
-        tensors = live_tensors(model)
-        with torch.no_grad():
-            for name in own:
-                tensors[name].copy_(own[name])
-        return model
+        shared = run._model
+        from orchestrator.results.trained_model import personal_model
+
+        return personal_model(shared, run.folder, client)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._clients)

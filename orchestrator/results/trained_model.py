@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from orchestrator.results.frozen_base import check_base, stored_model
 from orchestrator.results.model_building import as_model, build, own_copy
 from orchestrator.results.origin import Origin, widths_of
 from orchestrator.results.stored_objective import stored_objective
+from orchestrator.storage.weights import read_personal_weights
 
 
 def trained_model(
@@ -45,6 +47,15 @@ def trained_model(
     )
     origin.attach(model)
     return model.eval()
+
+
+@torch.no_grad()
+def personal_model(shared: nn.Module, folder: Path, client: int) -> nn.Module:
+    own, model = read_personal_weights(folder, client), own_copy(shared)
+    tensors = live_tensors(model)
+    for name in own:
+        tensors[name].copy_(own[name])
+    return model
 
 
 def _built(template: Any, info: Json, *, pretrained: bool) -> nn.Module:

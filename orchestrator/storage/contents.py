@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.storage.files import read_checkpoint, read_clients, read_history
+from orchestrator.storage.files import read_checkpoint, read_clients
+from orchestrator.storage.history import Outline, read_history, skim_history
 from orchestrator.storage.liveness import read_current_info
 from orchestrator.support.formatting import Row
 from orchestrator.support.progress import Best
@@ -33,11 +34,23 @@ class Results:
     history: Sequence[Row]
     clients: Sequence[Row]
     best: Best | None = None
+    skimmed: Outline | None = None
 
     @staticmethod
     def read(folder: Path) -> "Results":
         info, best = read_current_info(folder), read_best(folder)
         return Results(folder, info, read_history(folder), read_clients(folder), best)
+
+    @staticmethod
+    def skim(folder: Path) -> "Results":
+        """Without the clients, and with rounds that are read only when they are asked for."""
+        info, best = read_current_info(folder), read_best(folder)
+        history, outline = skim_history(folder)
+        return Results(folder, info, history, [], best, outline)
+
+    @property
+    def outline(self) -> Outline:
+        return self.skimmed or Outline().add(self.history)
 
     @property
     def kept_round(self) -> int:

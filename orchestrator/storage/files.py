@@ -1,7 +1,6 @@
 """A run folder's JSON files: what each must hold, and reading them without torch or a lock."""
 
 import functools
-import itertools
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +13,7 @@ FORMAT = 2
 """Format 2 only adds to format 1, so what an older folder lacks counts as none."""
 RUN = "run.json"
 HISTORY = "history.jsonl"
+OUTLINE = "outline.json"
 CLIENTS = "clients.json"
 CHECKPOINT = "checkpoint.json"
 BLOBS = "checkpoint"
@@ -180,19 +180,3 @@ def read_clients(folder: Path) -> list[dict[str, Any]]:
 def read_model_rounds(folder: Path) -> dict[str, int]:
     """By client number, the round of each personal model that has been fetched."""
     return dict(_read_shaped(folder / MODELS / ROUNDS, dict[Numeral, int], {}))
-
-
-def read_history(folder: Path) -> list[dict[str, Any]]:
-    """The rounds that the checkpoint covers. A kill may have left part of one more."""
-    if not (folder / HISTORY).exists():
-        return []
-    rounds = read_checkpoint(folder).get("round")
-    try:
-        with (folder / HISTORY).open("rb") as file:
-            history = [json.loads(line) for line in itertools.islice(file, rounds)]
-    except ValueError as error:
-        raise FedspanError(f"{folder / HISTORY} is damaged ({error}). Restore it") from error
-    if rounds is not None and len(history) < rounds:
-        raise FedspanError(f"{folder / HISTORY} lacks some of its {rounds} rounds. Restore it")
-    check_shape(history, list[Record], folder / HISTORY)
-    return history

@@ -25,14 +25,15 @@ from orchestrator.storage.files import (
     HISTORY,
     MODEL,
     MODELS,
+    OUTLINE,
     ROUNDS,
     RUN,
     read_checkpoint,
     read_clients,
-    read_history,
     read_info,
     read_model_rounds,
 )
+from orchestrator.storage.history import PAGE, read_history, save_outline
 from orchestrator.storage.liveness import Pulse, folder_lock
 from orchestrator.storage.logs import remove_logs
 from orchestrator.storage.state import State
@@ -84,7 +85,17 @@ class RunFolder:
     def _open(self, resume: bool) -> None:
         path = self.path
         ours = (path / RUN).exists()
-        names = (MODEL, HISTORY, CLIENTS, EXPERIMENT, CHECKPOINT, BLOBS, "incoming", MODELS)
+        names = (
+            MODEL,
+            HISTORY,
+            OUTLINE,
+            CLIENTS,
+            EXPERIMENT,
+            CHECKPOINT,
+            BLOBS,
+            "incoming",
+            MODELS,
+        )
         foreign = not ours and any((path / name).exists() for name in names)
         # A start that failed before its first round holds nothing that could be lost.
         lost_checkpoint = ours and not (path / CHECKPOINT).exists() and (path / MODEL).exists()
@@ -122,6 +133,9 @@ class RunFolder:
         with (path / HISTORY).open("ab+") as file:
             file.seek(0)
             self._history_end = file.truncate(sum(len(file.readline()) for _ in self.history))
+        (path / OUTLINE).unlink(missing_ok=True)  # the history may have been restored from a copy
+        if len(self.history) >= PAGE:
+            save_outline(path, len(self.history))
         self.sweep()
         remove_drafts(path)
 
@@ -174,6 +188,8 @@ class RunFolder:
         if self.proposed:
             self.describe(**self.proposed)
             self.proposed = {}
+        if line and state.round % PAGE == 0:
+            save_outline(self.path, state.round)
 
     def sweep(self, in_use: Iterable[str] | None = None) -> None:
         """Remove the blobs that the checkpoint does not need.

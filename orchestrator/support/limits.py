@@ -26,7 +26,7 @@ def cap_threads() -> None:
     torch.set_num_threads(1)
 
 
-def fit_process_limit() -> None:
+def fit_process_limit(*, torch: bool = True) -> None:
     """In a user's own program, threads are capped only if using every core passes the limit."""
     if "torch" not in sys.modules and affordable_cores() < (os.cpu_count() or 1):
-        cap_threads()
+        cap_threads() if torch else cap_blas()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from orchestrator.storage.history import is_not_finite
 from orchestrator.support.formatting import Row, is_number, is_share, main_metric, title
-from orchestrator.views.figures import is_not_finite
 
 COLOURS = {"train": "#e08a1e", "validation": "#3d9c6b", "test": "#2f7ed8", "local": "#8e6bbf"}
 MOST_POINTS = 150

@@ -1,10 +1,10 @@
 """What went wrong in a run that went on, in a few sentences."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from orchestrator.support.formatting import Row, counted, listed, printable, sites_named, title
-from orchestrator.views.figures import FAULTS, HELD_OUT, is_not_finite
+from orchestrator.storage.history import HELD_OUT, Outline
+from orchestrator.support.formatting import counted, listed, printable, sites_named, title
 
 MOST_SPANS = 4
 MOST_SENTENCES = 4
@@ -17,15 +17,15 @@ class Fault:
     """The first line of the last message about it."""
 
 
-def faults_in(history: Sequence[Row]) -> list[Fault]:
+def faults_in(outline: Outline) -> list[Fault]:
     """Losses that were not finite, then the sites, of which the latest to fail come first."""
     faults = []
     for metric in (f"{part}_loss" for part in HELD_OUT):
-        if rounds := [row["round"] for row in history if is_not_finite(row, metric)]:
+        if rounds := outline.not_finite.get(metric):
             faults.append(
                 Fault(f"The {title(metric)} was NaN or infinite in {rounds_named(rounds)}.")
             )
-    groups = _by_what_happened(history)
+    groups = _by_what_happened(outline)
     order = sorted(groups, key=lambda key: -key[1][-1])
     for what, when in order[:MOST_SENTENCES]:
         causes = groups[what, when]
@@ -37,25 +37,15 @@ def faults_in(history: Sequence[Row]) -> list[Fault]:
     return faults
 
 
-def _by_what_happened(history: Sequence[Row]) -> dict[tuple[str, tuple[int, ...]], dict[str, str]]:
+def _by_what_happened(outline: Outline) -> dict[tuple[str, tuple[int, ...]], dict[str, str]]:
     """For a phrase and its rounds, the sites that it is true of, each with its last message."""
-    messages: dict[tuple[str, str], dict[int, str]] = {}
-    lost_whole = set()
-    for record in history:
-        events = [event for event in record["events"] if event["kind"] in FAULTS]
-        trained = {row["site"] for row in record["sites"] if row.get("clients")} if events else ()
-        for event in events:
-            key = event["site"], event["kind"]
-            messages.setdefault(key, {})[record["round"]] = event["message"]
-            if event["site"] not in trained:
-                lost_whole.add(key)
     groups: dict[tuple[str, tuple[int, ...]], dict[str, str]] = {}
-    for (site, kind), by_round in messages.items():
-        if kind == "absent":
+    for faults in outline.faults.values():
+        if faults.kind == "absent":
             what = "missed the deadline"
         else:
-            what = "failed" if (site, kind) in lost_whole else "failed in part"
-        groups.setdefault((what, tuple(by_round)), {})[site] = by_round[max(by_round)]
+            what = "failed" if faults.lost_whole else "failed in part"
+        groups.setdefault((what, tuple(faults.rounds)), {})[faults.site] = faults.message
     return groups
 
 

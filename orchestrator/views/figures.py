@@ -5,11 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.storage.contents import Results
-from orchestrator.support.formatting import Row, figure, is_number, listed, sites_named, title
+from orchestrator.storage.history import FAULTS, is_measured
+from orchestrator.support.formatting import Row, figure, listed, sites_named, title
 
-HELD_OUT = ("test", "validation", "local")
-FAULTS = ("failure", "absent")
-"""The kinds of event in which a site's work is lost against the schedule's will."""
 NOT_FINITE = "not finite"
 _COMPARED_ROUNDS = 50
 
@@ -33,21 +31,12 @@ class Figure:
         return f"{title(self.metric)} {self.text}"
 
 
-def is_not_finite(row: Row, metric: str) -> bool:
-    """The history has None both for that and for no measurement, which has no samples."""
-    part = metric.partition("_")[0]
-    if part not in HELD_OUT or row.get(metric, 0) is not None or not row.get(f"{part}_samples"):
-        return False
-    # Every record has the key test_accuracy, and other metrics are None where they are undefined.
-    return row.get(f"{part}_loss") is None and metric != "test_accuracy"
-
-
 def figures_of(history: Sequence[Row], metrics: Iterable[str]) -> list[Figure]:
     """The last measurement of each metric that has one."""
     found = []
     for metric in metrics:
         for row in reversed(history):
-            if is_number(row.get(metric)) or is_not_finite(row, metric):
+            if is_measured(row, metric):
                 found.append(Figure(metric, row[metric], row["round"]))
                 break
     return found
@@ -126,4 +115,4 @@ def site_figures(history: Sequence[Row], metrics: Sequence[str]) -> dict[str, di
 def _holds(row: Row, metric: str) -> bool:
     if metric in ("clients", "samples"):  # they are 0 in a round in which the site did not train
         return bool(row.get(metric))
-    return is_number(row.get(metric)) or is_not_finite(row, metric)
+    return is_measured(row, metric)

@@ -30,7 +30,7 @@ class Summary:
 
     @cached_property
     def faults(self) -> list[Fault]:
-        return faults_in(self.results.history)
+        return faults_in(self.results.outline)
 
     @property
     def label(self) -> str:

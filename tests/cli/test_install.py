@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.storage.files import read_history
+from orchestrator.storage.history import read_history
 
 CHECKOUT = Path(__file__).parents[2]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check", "-q"]

@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator import Federation, Site
 from orchestrator.session import session as connection
-from orchestrator.storage.files import read_history
+from orchestrator.storage.history import read_history
 from tests.cli.commands import write
 from tests.services import Endpoint, wait_for
 from tests.services.slurm import slurm_says

@@ -14,8 +14,9 @@ import pytest
 
 from orchestrator import Run
 from orchestrator.storage import liveness
-from orchestrator.storage.files import read_history, read_info
+from orchestrator.storage.files import read_info
 from orchestrator.storage.folder import RunFolder
+from orchestrator.storage.history import read_history
 from tests import helpers
 from tests.cli.commands import FEDSPAN, IN_PROCESS, experiment, spawn, write
 from tests.services.machine import wait_for

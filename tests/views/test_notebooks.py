@@ -8,7 +8,7 @@ import nbformat
 import numpy as np
 import pytest
 
-from orchestrator.storage.files import read_history
+from orchestrator.storage.history import read_history
 from tests.services import wait_for
 from tests.services.machine import ROOT
 from tests.views.kernels import notebook, shown

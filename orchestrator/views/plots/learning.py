@@ -16,6 +16,7 @@ from matplotlib.typing import ColorType
 
 from endpoint_functions.common.errors import FedspanError, suggestion
 from orchestrator.storage.contents import Results
+from orchestrator.storage.history import HELD_OUT, is_not_finite
 from orchestrator.support.formatting import (
     byte_unit,
     main_metric,
@@ -24,7 +25,7 @@ from orchestrator.support.formatting import (
 )
 from orchestrator.views import repeats
 from orchestrator.views.curves import MOST_POINTS, ceiling, colour, panels, points, thinned
-from orchestrator.views.figures import HELD_OUT, is_not_finite, left_out
+from orchestrator.views.figures import left_out
 from orchestrator.views.names import short_names
 from orchestrator.views.plots import canvas
 
