@@ -67,7 +67,9 @@ def open_unlabelled(source: Any, preprocessor: Preprocessor) -> Unlabelled:
                 f"there is no file or folder at {request.source[:200]}. Give a path, or a list of "
                 "samples."
             )
-        raw: RawData = import_by_name(__package__, OPENERS[kind])(request, preprocessor)
+        raw: RawData = import_by_name("endpoint_functions.data", OPENERS[kind])(
+            request, preprocessor
+        )
     except OSError as error:
         raise FedspanError(
             f"cannot read {str(error.filename)[:200]}: {error.strerror or error}. Give the path "
