@@ -14,24 +14,33 @@ from typing import Any
 from torch import nn
 
 from endpoint_functions.code import user_modules
-from endpoint_functions.common.errors import RefusalError
+from endpoint_functions.common.errors import FedspanError, RefusalError
 from endpoint_functions.common.keys import KeyPair
 from endpoint_functions.common.seeding import seeded
 from endpoint_functions.common.weights import unwrap
 from endpoint_functions.data import Data
 from endpoint_functions.data.description import recipe_of, with_seeds
-from endpoint_functions.data.loading import groups_of
+from endpoint_functions.data.loading import groups_of, opened
+from endpoint_functions.data.tables.encoders import category_name
+from endpoint_functions.data.targets.encoders import ClassEncoder
 from endpoint_functions.job import description
 from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.models.copies import own_copy, with_shapes
 from endpoint_functions.objectives import Objective, as_objective
 from endpoint_functions.study.differences import differences, refusal_of
+from endpoint_functions.study.profile import Profile
 from endpoint_functions.study.terms import FREE_TRAINING, Study, StudySite, sha256_of
 from endpoint_functions.study.values import references
 from endpoint_functions.train.limits import Limits
 from endpoint_functions.train.settings import Training
 from endpoint_functions.wire.messages import Json
 
+LARGEST_NUMBER, _LEAST_DEVIATION = 1e20, 1e-17
+"""In a private study's table and its scaling. Within these, no scaled number overflows."""
+DATA_CHANGED = (
+    "its data has changed since it approved the study. Ask its operator to look at the data again, "
+    "with `fedspan study approve`"
+)
 _ARCHITECTURE = ("family", "config", "pretrained_tokens", "loss")
 _FREE = {"first_client": int, "device": str | None, "privacy_plan": dict | None}
 _DEFAULT_TRAINING: Json = {
@@ -111,6 +120,25 @@ def module_of(model: Any, seed: int) -> nn.Module:
         return unwrap(own_copy(model) if isinstance(model, nn.Module) else model())
 
 
+def _blanked(texts: list[str], shown: list[str], spelled: Callable[[str], str]) -> list[str]:
+    known = set(map(spelled, shown))
+    return [t if spelled(t) in known else f"\0unlisted {n}" for n, t in enumerate(texts)]
+
+
+def _probes(schema: Json, profile: Profile) -> list[str]:
+    """Where the encoding would fail for some data and not for other, and so tell them apart."""
+    found = []
+    if not all(map(ClassEncoder(schema.get("classes", [])).knows, profile.classes)):
+        found.append("the model lacks one of the site's classes")
+    if profile.columns:
+        centres = [*schema["mean"], *schema["fill"]]
+        if not all(abs(centre) <= LARGEST_NUMBER for centre in centres) or not all(
+            deviation >= _LEAST_DEVIATION for deviation in schema["std"]
+        ):
+            found.append("the scaling of a column is out of range")
+    return found
+
+
 @dataclass(frozen=True)
 class ApprovedStudy:
     """A study as one site runs it. A `Worker` asks it for what an open site reads from a task."""
@@ -121,6 +149,32 @@ class ApprovedStudy:
     paths: Mapping[str, str]
     folder: Path
     """For copies of its code, by which tracebacks show their lines."""
+    fingerprint: str = ""
+    profile: Profile | None = None
+    """Of the data that was approved. Both are missing only while that is first read."""
+
+    @property
+    def reading(self) -> str:
+        """A hash of all that decides which rows are read, and which are held out."""
+        code = self.study.files if self.study.reads_with_code(self.site) else None
+        return sha256_of([self.site.data, self.site.role, self.study.objective, code])
+
+    def data_and_objective(self) -> tuple[Data, Objective]:
+        """It runs the study's code only if they need it."""
+        if self.study.reads_with_code(self.site):
+            self._install_code()
+        stated = self.study.objective
+        read = description.read_named_objective if "name" in stated else built
+        return self._data(), read(stated)
+
+    def check_data(self, setup: SiteSetup) -> None:
+        """Data that can no longer be read has changed too, and why must not show."""
+        try:
+            found = opened(setup.clients[0], setup.objective).fingerprint
+        except FedspanError as error:
+            raise RefusalError(DATA_CHANGED) from error
+        if found != self.fingerprint:
+            raise RefusalError(DATA_CHANGED)
 
     def read_site(self, asked: Json) -> SiteSetup:
         free, approved = asked["free"], terms_at(self.study, self.site)
@@ -158,8 +212,7 @@ class ApprovedStudy:
             "pools_clients": False,
         }
         setup = description.read_site(whole, lambda _: parts)
-        # Not by its client's number: with that, a request could choose which rows are held out.
-        clients, privacy = with_seeds([(0, [self._data()])])[0], setup.privacy
+        clients, privacy = [self._data()], setup.privacy
         if privacy and privacy.unit != "client" and recipe_of(clients[0]).group:
             privacy = replace(privacy, unit="group")
         return replace(setup, clients=clients, privacy=privacy)
@@ -181,6 +234,7 @@ class ApprovedStudy:
         at_site = asked["schema"].get("tokenizer", {}).get("kind") == "site"
         if at_site and "tokenizer" not in self.paths:
             self._refuse(["it names a tokenizer that the site has not given"])
+        asked = asked | {"schema": self._own_schema(asked["schema"])}
         if "name" in study.model:
             return description.read_job(
                 asked | {"model": study.model, "code": None}, lambda _: [], objective
@@ -201,9 +255,28 @@ class ApprovedStudy:
         self._install_code()
         return built(function), built(values)
 
+    def _own_schema(self, schema: Json) -> Json:
+        """A text that was not shown keeps its place, and no sample marks it."""
+        profile = self.profile
+        assert profile is not None
+        if self.study.privacy:
+            self._refuse(_probes(schema, profile))
+        own = dict(schema)
+        if "categories" in schema:
+            own["categories"] = {
+                column: _blanked(texts, ["", *profile.categories.get(column, ())], category_name)
+                for column, texts in schema["categories"].items()
+            }
+        if "words" in schema.get("tokenizer", ()):
+            words = _blanked(schema["tokenizer"]["words"], profile.words, str)
+            own["tokenizer"] = schema["tokenizer"] | {"words": words}
+        return own
+
     def _data(self) -> Data:
         options = {name: built(value) for name, value in self.site.data.items()} | dict(self.paths)
-        return data_of(options.pop("source", self.data), options)
+        data = data_of(options.pop("source", self.data), options)
+        # Not by its client's number: with that, a request could choose which rows are held out.
+        return with_seeds([(0, [data])])[0][0]
 
     def _install_code(self) -> None:
         sources = {

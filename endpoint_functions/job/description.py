@@ -109,6 +109,11 @@ def read_job(description: Json, load_code: LoadCode, objective: Objective) -> Jo
     return Job(module, roles, schema, seed, named, backbone)
 
 
+def read_named_objective(named: Json) -> Objective:
+    objective: Objective = _build("objectives", named, _decoder({"format": FORMAT}, lambda _: []))
+    return objective
+
+
 def match_roles(module: nn.Module, model_name: str, roles: TensorRoles) -> None:
     tensors, trained = live_tensors(module), {**roles.shared, **roles.kept}
     differing = tensors.keys() ^ {*trained, *roles.frozen, *roles.aliases} or {

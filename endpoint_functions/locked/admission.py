@@ -1,11 +1,15 @@
 """Applying an approved study to a well-formed request, and summing up its answer for the log."""
 
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.locked.approvals import Approval
 from endpoint_functions.study.differences import differences, refusal_of
-from endpoint_functions.study.terms import Study, StudySite, sha256_of
+from endpoint_functions.study.terms import FREE_TRAINING, Study, StudySite, sha256_of
 from endpoint_functions.wire.messages import Json
 
 _TRAINING_KINDS = ("train", "ask", "personalize", "check")
@@ -13,11 +17,34 @@ _RENEW = "Ask the site to approve a new one, from `fedspan study write`"
 
 
 def check_in_force(approval: Approval) -> None:
-    study = approval.study
-    if approval.revoked:
-        raise RefusalError(f"it revoked study {study.code} on {approval.revoked[:10]}. {_RENEW}")
-    if study.has_expired():
-        raise RefusalError(f"study {study.code} expired after {study.expires}. {_RENEW}")
+    code, day = approval.study.code, (approval.revoked or "")[:10]
+    refusals = {
+        "revoked": f"it revoked study {code} on {day}. {_RENEW}",
+        "suspended": (
+            f"it suspended study {code} on {day}, when it approved {approval.successor}: a private "
+            "study must be the only one on its patients. Ask its operator which is to run"
+        ),
+        "expired": f"study {code} expired after {approval.last_day}. {_RENEW}",
+        "waiting for confirmation": (
+            f"it approved study {code} with an earlier fedspan, which did not show it the data. "
+            f"Ask its operator to confirm it, with `fedspan study approve {code}`"
+        ),
+    }
+    if approval.state in refusals:
+        raise RefusalError(refusals[approval.state])
+
+
+def count_evaluation(folder: Path, approval: Approval) -> None:
+    """Without noise, each evaluation under new weights tells more of the held-out patients."""
+    if approval.evaluations is None:
+        return
+    with approval.evaluation_tally(folder).open("ab", buffering=0) as tally:
+        tally.write(b".")
+        if tally.tell() > approval.evaluations:
+            raise RefusalError(
+                f"it has given the {approval.evaluations:,} evaluations that it allows without "
+                "privacy. Raise evaluate_every, and ask its operator to approve the study again"
+            )
 
 
 def under_study(request: Json, approval: Approval, own_key: str) -> Json:
@@ -66,6 +93,21 @@ def _arguments(task: Json, study: Study, site: StudySite) -> Any:
         found = differences({"min_count": study.min_count}, {"min_count": arguments["min_count"]})
         raise refusal_of(found, study.code)
     return arguments | {"min_count": study.min_count, "most_samples": None}
+
+
+def settings_of(task: Json, blobs: Path) -> Json:
+    """What the researcher chose for a task, by which the log tells odd work from ordinary."""
+    settings: Json = {}
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        free = json.loads((blobs / task["setup"]["site"]).read_bytes())["training"]
+        numbers = {name: free[name] for name in FREE_TRAINING if free.get(name) is not None}
+        if task["kind"] in _TRAINING_KINDS:
+            settings |= {name: float(value) for name, value in numbers.items()}
+        with (blobs / task["groups"]["model"]).open("rb") as file:
+            settings["weights"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    if task["kind"] == "evaluate":
+        settings["on"] = sorted(task["arguments"]["parts"].values())
+    return settings
 
 
 def outcome(answer: Json) -> Json:

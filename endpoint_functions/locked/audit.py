@@ -10,15 +10,19 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from endpoint_functions.common.atomic import replacing, sync
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.locks import locked
+from endpoint_functions.locked import anchor
+from endpoint_functions.locked.anchor import LOG
 
-FORMAT = 1
-LOG, HEAD = "audit.jsonl", "audit.head"
+FORMAT = 2
+"""Format 1 names no version of fedspan, and no task's settings."""
+HEAD = "audit.head"
 LOCKS_FIX = "Set FEDSPAN_HOME to a folder where they can, and register the endpoint again"
 _NO_LINE = "0" * 64
 _LONGEST_LINE = 1 << 16
@@ -41,10 +45,12 @@ def append(folder: Path, **facts: Any) -> None:
         is_new = not path.exists()
         if is_new and head.exists():
             raise FedspanError(f"the audit log {path} is gone. Restore it from a backup")
+        is_restored = anchor.is_restored(folder)
         with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as log:
             last, is_whole = _last_line(log)
             now = datetime.now(UTC).isoformat(timespec="milliseconds")
-            entry = {"format": FORMAT, "time": now, **facts, "previous": _hash(last)}
+            entry = {"format": FORMAT, "time": now, "fedspan": version("fedspan"), **facts}
+            entry["previous"] = _hash(last)
             if _is_cut_short(folder, last):
                 entry["gap"] = True  # or this line would cover the traces
             line = json.dumps(entry).encode()
@@ -55,6 +61,8 @@ def append(folder: Path, **facts: Any) -> None:
             sync([path])
         with replacing(head, 0o600) as file:
             file.write(_hash(line).encode())
+        if not is_restored:
+            anchor.advance(folder)
 
 
 def read(folder: Path) -> Audit:
@@ -73,6 +81,10 @@ def read(folder: Path) -> Audit:
             last = line
         if _is_cut_short(folder, last):
             faults.append("its last lines were changed or removed")
+        elif anchor.is_restored(folder):
+            faults.append(
+                "the site's folder was restored from a backup, so later lines may be gone"
+            )
     return Audit(entries, faults, _hash(last))
 
 

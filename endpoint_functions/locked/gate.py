@@ -15,8 +15,8 @@ from endpoint_functions.bootstrap import prepare_worker, raise_if_timed_out
 from endpoint_functions.common.errors import FedspanError, RefusalError
 from endpoint_functions.common.keys import read_key
 from endpoint_functions.common.text import printable
-from endpoint_functions.locked import admission, audit
-from endpoint_functions.locked.approvals import Approval, all_approvals
+from endpoint_functions.locked import admission, anchor, audit, proof
+from endpoint_functions.locked.approvals import Approval, all_approvals, read_profile
 from endpoint_functions.locked.launches import Standing, admit
 from endpoint_functions.locked.requests import check_message
 from endpoint_functions.site.policy import Policy, withheld_error
@@ -46,6 +46,7 @@ class Gate:
         self._folder, self._key = folder, read_key(folder / "key.pem")
         site = json.loads((folder / "site.json").read_bytes())
         self._root = Path(site["workspace"]).expanduser()
+        self._proof: str | None = site.get("proof")
         self._facts: Json = {"who": None, "asked": None, "study": None}
         """For the audit line."""
 
@@ -103,6 +104,7 @@ class Gate:
             }
         is_last = request["op"] == "clear"
         if not is_last:  # freeing the workspace harms nobody
+            self._check_site()
             admission.check_in_force(approval)
         if time.time() > message["expires"]:
             return {"again": "a request had expired when it arrived. Is a clock wrong?"}
@@ -122,6 +124,18 @@ class Gate:
             admission.check_in_force(next(one for one in now if one.study.code == message["study"]))
         return reply
 
+    def _check_site(self) -> None:
+        if anchor.is_restored(self._folder):
+            raise RefusalError(
+                "its records were restored from a backup, so it may have revoked a study or spent "
+                "a budget since. Ask its operator to approve the study again"
+            )
+        if self._proof and not proof.holds(Path(self._proof)):
+            raise RefusalError(
+                "its software has changed since its lock was tested. Ask its operator to stop the "
+                "endpoint and start it again"
+            )
+
     def _handle(self, request: Json, approval: Approval, *, is_repeat: bool) -> Json:
         prepare_worker(self._root)
         from endpoint_functions import entry  # torch is not imported for a stranger
@@ -135,17 +149,25 @@ class Gate:
         # A repeated task gets the remembered reply, and never starts the work a second time.
         if is_repeat and "task" in request and not workspace.reply(request["task"]["id"]).exists():
             return {"again": "the service delivered a task twice"}
+        if request.get("task", {}).get("kind") == "evaluate" and not is_repeat:
+            admission.count_evaluation(self._folder, approval)
         site = study.site_with(self._key.public)
         assert site is not None
-        code_folder = self._folder / "code" / study.code
+        code = self._folder / "code" / study.code
+        profile = read_profile(self._folder, approval.profile) if "task" in request else None
         policy = Policy(
-            approved=ApprovedStudy(study, site, approval.data, approval.paths, code_folder),
+            approved=ApprovedStudy(
+                study, site, approval.data, approval.paths, code, approval.fingerprint, profile
+            ),
             min_samples=study.min_samples,
             min_count=study.min_count,
             key=self._key,
             peers=tuple(peer.key for peer in study.sites if peer.role == "train"),
-            records=self._folder,
+            records=anchor.anchor_of(self._folder),
             ledger=approval.ledger(self._folder),
         )
         os.environ["FEDSPAN_STUDY_DATA"] = approval.data or ""
-        return entry.handle(request, self._root, policy)
+        reply = entry.handle(request, self._root, policy)
+        if "task" in request:
+            self._facts["settings"] = admission.settings_of(request["task"], workspace.blobs)
+        return reply

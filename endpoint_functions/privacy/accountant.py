@@ -1,8 +1,9 @@
 """Choosing each client's noise, charging its ledger, and refusing to overspend."""
 
-import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import NamedTuple
 
 from endpoint_functions.common.errors import RefusalError
@@ -14,7 +15,7 @@ from endpoint_functions.privacy.accounting import (
     epsilon_of,
     noise_for,
 )
-from endpoint_functions.privacy.ledger import Account, Charge, Ledger
+from endpoint_functions.privacy.ledger import HELD_OUT, TRAINING, Account, Charge, Ledger
 from endpoint_functions.privacy.settings import Plan, Privacy
 
 LEAST_USEFUL_SHARE = 0.05
@@ -50,34 +51,67 @@ class Forecast(NamedTuple):
 class Accountant:
     """A private site's dealings with its ledger, during one task.
 
-    Whoever adds noise first asks it to `charge`, and uses the multiplier that this returns. It
-    holds nothing that the ledger does not, so any worker can take over from any other.
+    Whoever adds noise first asks it to `reserve`, and uses the multiplier that this returns. It
+    must `settle` before anything that came of that is written where a request can reach it, so
+    work that is interrupted costs nothing. Any worker can take over from any other.
     """
 
     def __init__(self, privacy: Privacy, plan: Plan, ledger: Ledger, *, one_account: bool) -> None:
         """`one_account` ignores the clients' numbers, which the orchestrator chose."""
         self.privacy, self._plan, self._ledger = privacy, plan, ledger
         self._one_account = one_account
+        self._reserved: dict[str, list[tuple[Work, float]]] = {}
 
-    def charge(self, clients: Sequence[int], work: Work) -> float:
-        """Record one release of these clients' work, and give the noise that suits them all."""
+    def reserve(self, clients: Sequence[int], work: Work) -> float:
+        """The noise that suits one release of all these clients' work, if each can pay for it."""
         names = dict.fromkeys(map(self._name_of, clients))
         with self._ledger.held():
             noise = max(self._noise(self._ledger.account(name), work) for name in names)
-            self._ledger.append([self._charge(name, work, noise) for name in names])
+            wanted = {name: [*self._reserved.get(name, ()), (work, noise)] for name in names}
+            self._charges(wanted)
+        self._reserved |= wanted
         return noise
+
+    def settle(self) -> None:
+        """Record all that is reserved, or raise if another worker has spent the budget since."""
+        if self._reserved:
+            with self._ledger.held():
+                self._ledger.append(self._charges(self._reserved))
+            self._reserved = {}
+
+    def charge(self, clients: Sequence[int], work: Work) -> float:
+        noise = self.reserve(clients, work)
+        self.settle()
+        return noise
+
+    def charge_evaluation(self, unit: str, parts: int) -> float:
+        """Spend one of so many parts of what the held-out patients have left, and give that."""
+        budget, delta = self.privacy.epsilon, self.privacy.delta
+        assert budget is not None
+        with self._ledger.held():
+            spent = total_epsilon(self._ledger.account(HELD_OUT), delta)
+            if budget - spent < LEAST_USEFUL_SHARE * budget:
+                raise BudgetSpentError(
+                    f"its held-out patients have spent an epsilon of {spent:.3g}, and what is left "
+                    f"of their budget of {budget:g} does not pay for another evaluation. That "
+                    "needs a new study with a larger epsilon"
+                )
+            share = (budget - spent) / parts
+            charge = pure_charge(HELD_OUT, unit, share, spent + share, delta)
+            self._ledger.append([replace(charge, run=self._plan.run)])
+        return share
 
     def refuse_overspending(self, client: int, work: Work) -> None:
         """Raise what `charge` would, before the work is done."""
         name = self._name_of(client)
         with self._ledger.held():
-            self._charge(name, work, self._noise(self._ledger.account(name), work))
+            self._charges({name: [(work, self._noise(self._ledger.account(name), work))]})
 
     def forecast(self, client: int, work: Work) -> Forecast:
         fits, delta = self._plan.fits, self.privacy.delta
         with self._ledger.held():
             account = self._ledger.account(self._name_of(client))
-            before = epsilon_of(_steps_of(account), delta)
+            before = total_epsilon(account, delta)
             try:
                 noise = self._noise(account, work)
             except BudgetSpentError:
@@ -86,14 +120,14 @@ class Accountant:
                 steps, _ = self._affordable(account, work, noise)
                 fits = max(0, min(fits, int(steps // work.steps)))
             after = _steps_of(account, work.rate, noise, fits * work.steps)
-        return Forecast(noise, before, epsilon_of(after, delta), fits)
+        return Forecast(noise, before, epsilon_of(after, delta) + account.pure, fits)
 
     def spent(self, clients: Iterable[int]) -> list[tuple[int, float, float]]:
         """Each client that has been charged, with its epsilon and its latest noise."""
         with self._ledger.held():
             accounts = {client: self._ledger.account(self._name_of(client)) for client in clients}
             return [
-                (client, epsilon_of(_steps_of(account), self.privacy.delta), account.latest.noise)
+                (client, total_epsilon(account, self.privacy.delta), account.latest.noise)
                 for client, account in accounts.items()
                 if account.latest
             ]
@@ -104,7 +138,7 @@ class Accountant:
             return self._ledger.secret.encode()
 
     def _name_of(self, client: int) -> str:
-        return "data" if self._one_account else f"client {client:d}"
+        return TRAINING if self._one_account else f"client {client:d}"
 
     def _plan_of(self, work: Work) -> str:
         return digest(self._plan.run, self._plan.fits, tuple(work), self.privacy.to_json())
@@ -112,7 +146,7 @@ class Accountant:
     def _noise(self, account: Account, work: Work) -> float:
         """A new plan spreads what is left of the budget over the fits that are still to come."""
         epsilon, delta = self.privacy.epsilon, self.privacy.delta
-        if account.latest and account.latest.unit != work.unit:
+        if account.latest and account.latest.unit not in (work.unit, ""):
             raise RefusalError(
                 f"its data has spent privacy by {account.latest.unit}, which does not add up with "
                 f"privacy by {work.unit}. Keep to the earlier unit"
@@ -123,21 +157,30 @@ class Accountant:
         taken, order = _steps_of(account), _order_of(account)
         if order:
             whole, left = (epsilon - epsilon_at(order, steps, delta) for steps in ((), taken))
-            if left < LEAST_USEFUL_SHARE * whole:
+            if left - account.pure < LEAST_USEFUL_SHARE * whole:
                 raise self._spent_error(account)
         fits = max(1, self._plan.fits - account.charges[self._plan.run])
-        noise = noise_for(epsilon, delta, taken, work.rate, fits * work.steps, order)
+        noise = noise_for(epsilon - account.pure, delta, taken, work.rate, fits * work.steps, order)
         if noise is None:
             raise self._spent_error(account)
         return noise
 
     def _affordable(self, account: Account, work: Work, noise: float) -> tuple[float, float]:
-        epsilon, delta = self.privacy.epsilon, self.privacy.delta
+        assert self.privacy.epsilon is not None
+        epsilon, delta = self.privacy.epsilon - account.pure, self.privacy.delta
         return affordable(epsilon, delta, _steps_of(account), work.rate, noise, _order_of(account))
 
-    def _charge(self, name: str, work: Work, noise: float) -> Charge:
+    def _charges(self, wanted: Mapping[str, Sequence[tuple[Work, float]]]) -> list[Charge]:
+        charges = []
+        for name, fits in wanted.items():
+            account = deepcopy(self._ledger.account(name))
+            for work, noise in fits:
+                charges.append(self._charge(name, account, work, noise))
+                account.add(charges[-1])
+        return charges
+
+    def _charge(self, name: str, account: Account, work: Work, noise: float) -> Charge:
         """The first charge under a budget fixes the order, before any result could sway it."""
-        account = self._ledger.account(name)
         order = _order_of(account)
         if self.privacy.epsilon is not None:
             steps, order = self._affordable(account, work, noise)
@@ -153,17 +196,36 @@ class Accountant:
             noise=noise,
             steps=work.steps,
             order=order,
-            epsilon=epsilon_of(total, self.privacy.delta),
+            epsilon=epsilon_of(total, self.privacy.delta) + account.pure,
             delta=self.privacy.delta,
-            time=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         )
 
     def _spent_error(self, account: Account) -> BudgetSpentError:
-        spent = epsilon_of(_steps_of(account), self.privacy.delta)
+        spent = total_epsilon(account, self.privacy.delta)
         return BudgetSpentError(
             f"its data has spent an epsilon of {spent:.3g}, and what is left of its budget of "
             f"{self.privacy.epsilon:g} does not pay for this round"
         )
+
+
+def total_epsilon(account: Account, delta: float) -> float:
+    return epsilon_of(_steps_of(account), delta) + account.pure
+
+
+def pure_charge(account: str, unit: str, epsilon: float, total: float, delta: float) -> Charge:
+    return Charge(
+        kind="pure",
+        account=account,
+        unit=unit,
+        run="",
+        plan="",
+        rate=1.0,
+        noise=1 / epsilon,
+        steps=1,
+        order=None,
+        epsilon=total,
+        delta=delta,
+    )
 
 
 def _order_of(account: Account) -> float | None:

@@ -18,19 +18,19 @@ _ledger_at = lru_cache(maxsize=64)(Ledger)
 
 
 def accountant_for(workspace: Workspace, site: SiteSetup, task: Task) -> Accountant | None:
-    """A locked site has one ledger for its data. Any other has one for each run."""
+    """A locked site has one ledger for its patients. Any other has one for each run."""
     if site.privacy is None:
         return None
     plan, policy = site.privacy_plan or Plan(), workspace.policy
     if policy:
-        path = policy.ledger
-    else:
-        path = workspace.root / LEDGERS / f"{plan.run}.jsonl"
-        if not plan.run:  # a question leaves nothing behind
-            path = workspace.folder / "ledger.jsonl"
-        if HAS_LEDGER not in task.setup:
-            create_ledger(path)
-    return Accountant(site.privacy, plan, _ledger_at(path), one_account=policy is not None)
+        # Read afresh, as its operator may have put another in its place.
+        return Accountant(site.privacy, plan, Ledger(policy.ledger), one_account=True)
+    path = workspace.root / LEDGERS / f"{plan.run}.jsonl"
+    if not plan.run:  # a question leaves nothing behind
+        path = workspace.folder / "ledger.jsonl"
+    if HAS_LEDGER not in task.setup:
+        create_ledger(path)
+    return Accountant(site.privacy, plan, _ledger_at(path), one_account=False)
 
 
 def keyed(fingerprint: str, secret: bytes) -> str:

@@ -6,8 +6,13 @@ from endpoint_functions.train.client import Client
 
 
 def check_clients(worker: Worker) -> None:
-    if worker.workspace.policy and set(worker.task.clients) - {worker.site.first_client}:
+    if (policy := worker.workspace.policy) is None:
+        return
+    if set(worker.task.clients) - {worker.site.first_client}:
         raise RefusalError("its data is one client, and the task names another")
+    if worker.task.kind != "ledger":
+        with worker.timing_load():
+            policy.approved.check_data(worker.site)
 
 
 def check_size(worker: Worker, samples: int) -> None:

@@ -36,17 +36,18 @@ class Policy:
     peers: tuple[str, ...]
     """The public keys of the study's training sites, in its order. This site's may be one."""
     records: Path
-    """A folder for what must outlast the workspace."""
+    """A folder for what must outlast the workspace, and no backup may restore."""
     ledger: Path
-    """The privacy spent on this data, by all runs and studies. Approving a study makes it."""
+    """The privacy spent on these patients, by all runs and studies. Approving a study makes it."""
 
 
 def withheld_error(error: BaseException, workspace: Path) -> dict[str, Any]:
     """An exception as it leaves a locked site: only its type, unless it is a refusal."""
     kind = type(error).__name__
-    if isinstance(error, RefusalError):
-        return {"type": kind, "message": str(error)[:4000], "ours": True}
-    with suppress(OSError):
-        workspace.mkdir(mode=0o700, parents=True, exist_ok=True)
-    log_privately("".join(traceback.format_exception(error)), workspace)
-    return {"type": kind, "message": f"it failed with {kind}, and {_STAYS}", "ours": True}
+    is_refusal = isinstance(error, RefusalError)
+    if error.__cause__ or not is_refusal:
+        with suppress(OSError):
+            workspace.mkdir(mode=0o700, parents=True, exist_ok=True)
+        log_privately("".join(traceback.format_exception(error)), workspace)
+    message = str(error)[:4000] if is_refusal else f"it failed with {kind}, and {_STAYS}"
+    return {"type": kind, "message": message, "ours": True}

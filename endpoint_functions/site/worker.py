@@ -161,7 +161,7 @@ class Worker:
     @cached_property
     def limits(self) -> Limits | None:
         policy = self.workspace.policy
-        return policy and policy.approved.limits(self.site, policy.key)
+        return policy.approved.limits(self.site, policy.key) if policy else None
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:

@@ -91,7 +91,7 @@ class Study(Closed, frozen=True):
 
     researcher: Key
     expires: Annotated[str, AfterValidator(_checked_day)] | None = None
-    """The last day, in UTC."""
+    """The last day, in UTC. Without one, an approval lasts for a year."""
     min_samples: Annotated[int, Field(ge=1, le=10**9)] = 20
     min_count: Annotated[int, Field(ge=1, le=10**9)] = 5
     model: Options
@@ -182,11 +182,19 @@ class Study(Closed, frozen=True):
         }
         return {kind for kind, needed in needs.items() if not needed}
 
+    def reads_with_code(self, site: StudySite) -> bool:
+        """The objective says what to read as the target."""
+        return "name" not in self.objective or any(references([*site.data.values()]))
+
     def has_expired(self) -> bool:
-        return self.expires is not None and datetime.now(UTC).date().isoformat() > self.expires
+        return self.expires is not None and has_passed(self.expires)
 
     def site_with(self, key: str) -> StudySite | None:
         return next((site for site in self.sites if site.key == key), None)
+
+
+def has_passed(day: str) -> bool:
+    return datetime.now(UTC).date().isoformat() > day
 
 
 def sha256_of(value: Any) -> str:

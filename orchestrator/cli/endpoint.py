@@ -136,10 +136,19 @@ def list_endpoints(
 
 
 @app.command()
-def start(name: Name) -> None:
+def start(
+    name: Name,
+    foreground: Annotated[
+        bool, _option("Stay in the foreground, for systemd or a container.", "--foreground")
+    ] = False,
+) -> None:
     """Start a registered endpoint on this node."""
     from orchestrator.endpoints.registration import exclusively
 
+    if foreground:
+        with exclusively(find(name).name):
+            become = daemon.foreground_start(find(name))
+        become()
     with exclusively(find(name).name):
         record = daemon.start(find(name))
     typer.echo(f"{record.name} is running as {record.address}")
@@ -183,11 +192,15 @@ def logs(
 
 @app.command()
 def remove(name: Name) -> None:
-    """Stop an endpoint, delete it from the service and forget it. Its workspace and key stay."""
+    """Stop an endpoint, delete it from the service and forget it. Its workspace stays.
+
+    A locked one revokes its studies and retires its key. Its log and its budgets stay.
+    """
     from orchestrator.endpoints import registration
 
     with registration.exclusively(find(name).name):
-        registration.remove(find(name))
+        for code in registration.remove(find(name)):
+            typer.echo(f"Study {code} is revoked")
     typer.echo(f"{name} is removed")
 
 
@@ -223,7 +236,9 @@ def _describe(record: Record) -> dict[str, Any]:
     row["locked"] = record.public_key is not None
     if record.options is None:
         return row | dict.fromkeys(shown)
-    if process := daemon.running(record):
+    if record.holds_key and not (locked_sites.folder_for(record.name) / locked_sites.KEY).exists():
+        row.update(status="key lost")
+    elif process := daemon.running(record):
         row.update(status="running", node=process.host)
     else:
         row.update(status="stopped")

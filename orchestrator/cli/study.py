@@ -1,9 +1,10 @@
 """`fedspan study`: writing a study, and approving, revoking and auditing it at a locked site."""
 
 import json
+import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,6 +13,7 @@ from endpoint_functions.common.errors import FedspanError, suggestion
 from orchestrator.support.limits import cap_threads
 
 if TYPE_CHECKING:
+    from endpoint_functions.locked.approvals import Approval
     from endpoint_functions.study.terms import Study
 
 app = typer.Typer(no_args_is_help=True, help="Write a study, and approve it at a locked site.")
@@ -76,24 +78,46 @@ def show(
 
 @app.command()
 def approve(
-    file: File,
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="STUDY", help="Its file, or its code if it was approved before.", readable=False
+        ),
+    ],
     endpoint: Endpoint,
-    data: Annotated[Path | None, typer.Option(help="This site's file or folder.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="This site's file or folder. Default: as it was approved.")
+    ] = None,
     path: Annotated[
         list[str] | None,
         typer.Option(help="Its test, images, embeddings or tokenizer.", metavar="OPTION=PATH"),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    without_privacy: Annotated[
+        bool, typer.Option("--without-privacy", help="Accept that it has no differential privacy.")
+    ] = False,
+    other_patients: Annotated[
+        str | None,
+        typer.Option(
+            help="Name patients who are in no other data here. They get a budget of their own.",
+            metavar="NAME",
+        ),
+    ] = None,
 ) -> None:
-    """Show a study, and then let it run on this site's data."""
+    """Show what a study would learn of this site's data, and then let it run on that data."""
     cap_threads()
-    from endpoint_functions.locked import approvals
+    from endpoint_functions.locked import approvals, floors
     from endpoint_functions.study.file import read_study
     from orchestrator.endpoints import locked_folder
     from orchestrator.studies.trial import tried
+    from orchestrator.views import study as view
 
-    study, folder = read_study(file), locked_folder(endpoint)
-    site = study.site_with(_key_in(folder))
+    folder = locked_folder(endpoint)
+    known, key = approvals.all_approvals(folder), _key_in(folder)
+    before = None if file.exists() else _with_code(known, str(file))
+    study = before.study if before else read_study(file)
+    before = _with_code(known, study.code)
+    site = study.site_with(key)
     if site is None:
         raise FedspanError(
             f"endpoint {endpoint!r} is not among the sites of {file}. Send the researcher its "
@@ -101,25 +125,40 @@ def approve(
         )
     if study.has_expired():
         raise FedspanError(f"{file} expired after {study.expires}. Ask for a new study")
-    if data is None and "source" not in site.data:
+    if data is None and "source" not in site.data and not before:
         raise FedspanError("the study leaves the data to the site. Name it with --data PATH")
-    source = _existing("--data", data) if data else None
-    paths = dict(map(_named_path, path or ()))
-    found = tried(study, site, source, paths)
-    typer.echo("\n".join([_explanation(study, folder), "", *found]))
-    reading = ", ".join([source or "what its code loads", *paths.values()])
-    if not yes and not sys.stdin.isatty():
-        raise FedspanError("nothing is approved, as there is no terminal to ask at. Add --yes")
-    if not yes:
-        typer.confirm(f"\nLet this study run on {reading}, as site {site.name!r}?", abort=True)
-    approvals.approve(folder, study, source, paths)
+    if not re.fullmatch(approvals.PATIENTS, other_patients or ""):
+        raise FedspanError("--other-patients takes a name of small letters, digits and dashes")
+    given: dict[str, Any] = {"data": None, "paths": {}, "patients": ""}
+    if before:
+        given = before.model_dump(include=set(given))
+    if data:
+        given |= {"data": _existing("--data", data), "paths": {}}
+    given |= {"paths": dict(map(_named_path, path))} if path else {}
+    given |= {} if other_patients is None else {"patients": other_patients}
+    floors.refuse_weaker(study, folder)
+    approvals.refuse_used_masks(folder, study, key)
+    if not study.privacy and not without_privacy:
+        raise FedspanError(
+            f"nothing is approved. {view.WITHOUT_PRIVACY} Ask for a study with "
+            "`privacy = { epsilon = 3 }`. If you trust this researcher as you would with the "
+            "records themselves, add --without-privacy"
+        )
+    most = None if study.privacy else floors.read_floors(folder).evaluations
+    approval = approvals.Approval.model_validate({"study": study, "evaluations": most, **given})
+    earlier = _latest(study, known)
+    if study.reads_with_code(site):
+        typer.echo(view.code_of(study, earlier))
+        _confirm("The data is read by this code. Run it now, to see what it makes?", yes)
+    trial = tried(folder, approval, site)
+    shown = {"fingerprint": trial.fingerprint, "profile": trial.profile.id}
+    approval = approval.model_copy(update=shown)
+    typer.echo(view.prompt(folder, approval, site, trial.findings, earlier))
+    reading = ", ".join([approval.data or "what its code loads", *approval.paths.values()])
+    _confirm(f"Let this study run on {reading}, as site {site.name!r}?", yes)
+    trial.store(folder)
+    approvals.approve(folder, approval, key, rows_moved=trial.findings.rows_moved)
     typer.echo(f"\nStudy {study.code} is approved at {endpoint}, for {reading}")
-    for code in _in_force(folder):
-        if code != study.code:
-            typer.echo(
-                f"An earlier study stays in force too. To end it, run: fedspan study revoke {code} "
-                f"--endpoint {endpoint}"
-            )
 
 
 @app.command()
@@ -131,13 +170,13 @@ def revoke(
     from endpoint_functions.locked import approvals
     from orchestrator.endpoints import locked_folder
 
-    folder, digits = locked_folder(endpoint), "".join(filter(str.isalnum, code)).lower()
+    folder = locked_folder(endpoint)
     known = approvals.all_approvals(folder)
-    found = next((one for one in known if one.study.code.replace("-", "") == digits), None)
+    found = _with_code(known, code)
     if found is None:
-        in_force = ", ".join(_in_force(folder)) or "none"
+        in_force = ", ".join(one.study.code for one in known if one.state == "in force") or "none"
         raise FedspanError(f"{endpoint} has approved no study {code!r}. In force: {in_force}")
-    if not found.revoked:
+    if found.state != "revoked":
         approvals.revoke(folder, found)
     typer.echo(f"Study {found.study.code} is revoked at {endpoint}")
 
@@ -150,10 +189,10 @@ def audit(
     """Show who asked what, what left and what was refused. It fails if the log was changed."""
     from endpoint_functions.locked import approvals
     from endpoint_functions.locked import audit as audit_log
-    from orchestrator.endpoints import locked_folder
+    from orchestrator.endpoints.locked_sites import logged_folder
     from orchestrator.views.audit import audit_text
 
-    folder = locked_folder(endpoint)
+    folder = logged_folder(endpoint)
     log = audit_log.read(folder)
     if as_json:
         typer.echo(json.dumps(log.entries, indent=1))
@@ -163,11 +202,23 @@ def audit(
         raise FedspanError(f"the audit log is not as it was written: {'; '.join(log.faults[:5])}")
 
 
-def _in_force(folder: Path) -> list[str]:
-    from endpoint_functions.locked.approvals import all_approvals
+def _confirm(question: str, yes: bool) -> None:
+    if not yes and not sys.stdin.isatty():
+        raise FedspanError("nothing is approved, as there is no terminal to ask at. Add --yes")
+    if not yes:
+        typer.confirm(f"\n{question}", abort=True)
 
-    standing = (one.study for one in all_approvals(folder) if not one.revoked)
-    return [study.code for study in standing if not study.has_expired()]
+
+def _with_code(known: list["Approval"], code: str) -> "Approval | None":
+    digits = "".join(filter(str.isalnum, code)).lower()
+    return next((one for one in known if one.study.code.replace("-", "") == digits), None)
+
+
+def _latest(study: "Study", known: list["Approval"]) -> "Study | None":
+    """The approved study to compare with: this researcher's last, or else anyone's."""
+    approved = [approval.study for approval in known]
+    approved.sort(key=lambda earlier: earlier.researcher == study.researcher)
+    return approved[-1] if approved else None
 
 
 def _key_in(folder: Path) -> str:
@@ -182,9 +233,7 @@ def _explanation(study: "Study", folder: Path | None) -> str:
 
     if folder is None:
         return explained(study)
-    approved = [approval.study for approval in all_approvals(folder)]
-    approved.sort(key=lambda earlier: earlier.researcher == study.researcher)
-    return explained(study, approved[-1] if approved else None, _key_in(folder))
+    return explained(study, _latest(study, all_approvals(folder)), _key_in(folder))
 
 
 def _existing(flag: str, path: Path) -> str:

@@ -8,11 +8,13 @@ import socket
 import subprocess
 import sysconfig
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
 from endpoint_functions.common.errors import FedspanError, require
+from endpoint_functions.locked import proof
 from orchestrator.endpoints import lock_files, locked_sites
 from orchestrator.endpoints.records import Record
 from orchestrator.endpoints.template import ENGINES, TEMPLATE
@@ -86,6 +88,45 @@ def running_here(record: Record) -> int | None:
 
 def start(record: Record) -> Record:
     """Start the endpoint unless it runs here, and return it with its id once it is online."""
+    _check_files(record)
+    if is_starting := not running_here(record):
+        run_program(record, *_start_arguments(record), "--detach")
+    record = _wait_for_process(record)
+    describe_to_gate(record)
+    if record.holds_key and not proof.holds(folder_of(record) / proof.FILE):
+        stop(record)
+        if not is_starting:  # it was upgraded while it ran
+            return start(record)
+        raise FedspanError(
+            f"endpoint {record.name!r} stays down, because this {PROGRAM} did not run the test of "
+            'its lock. In a clone of fedspan, run: pip install ".[endpoint]"'
+        )
+    _wait_until_online(record)
+    return record
+
+
+def foreground_start(record: Record) -> Callable[[], NoReturn]:
+    """A function by which this process becomes the endpoint, as systemd and containers expect."""
+    _check_files(record)
+    if record.id is None or running_here(record):
+        fix = "stop" if record.id else "register"
+        state = "is running already" if record.id else "has never started"
+        raise FedspanError(
+            f"endpoint {record.name!r} {state}. First run: fedspan endpoint {fix} {record.name}"
+        )
+    command, environment = [str(program()), *_start_arguments(record)], _environment(record)
+    replace(record, host=socket.gethostname(), pid=os.getpid()).save()
+    describe_to_gate(record)
+
+    def become() -> NoReturn:
+        if os.getpgid(0) != os.getpid():  # as it ends, it signals its whole process group
+            os.setsid()
+        os.execve(command[0], command, environment)
+
+    return become
+
+
+def _check_files(record: Record) -> None:
     folder = folder_of(record)
     needed = [TEMPLATE, *lock_files.FILES] if record.holds_key else [TEMPLATE]
     if not all((folder / file).exists() for file in needed):
@@ -95,21 +136,21 @@ def start(record: Record) -> Record:
         )
     if record.holds_key:
         locked_sites.check_key(record)
-    if not running_here(record):
-        _remove_pid_files(folder)
-        # Without its endpoint.json, the endpoint would ask the service for a new id.
-        same_id = ["--endpoint-uuid", record.id] if record.id and not _saved_id(record) else []
-        run_program(record, "start", record.name, "--detach", *same_id)
-    record = _wait_for_process(record)
-    describe_to_gate(record)
-    _wait_until_online(record)
-    return record
+
+
+def _start_arguments(record: Record) -> list[str]:
+    """It also clears what an earlier start has left."""
+    _remove_pid_files(folder_of(record))
+    (folder_of(record) / proof.FILE).unlink(missing_ok=True)
+    # Without its endpoint.json, the endpoint would ask the service for a new id.
+    same_id = ["--endpoint-uuid", record.id] if record.id and not _saved_id(record) else []
+    return ["start", record.name, *same_id]
 
 
 def describe_to_gate(record: Record) -> None:
     if record.holds_key and record.options:
-        folder = locked_sites.folder_for(record.name)
-        locked_sites.describe(folder, record.id, record.name, record.options.workspace)
+        folder, tested = locked_sites.folder_for(record.name), folder_of(record) / proof.FILE
+        locked_sites.describe(folder, record.id, record.name, record.options.workspace, tested)
 
 
 def _wait_for_process(record: Record) -> Record:

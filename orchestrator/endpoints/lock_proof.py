@@ -30,6 +30,7 @@ from globus_compute_sdk.serialize import ComputeSerializer, JSONData
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.lock import ALLOWED_SERIALIZERS, SOURCE_TEXT
+from endpoint_functions.locked import proof
 from orchestrator.endpoints import locked_sites
 from orchestrator.endpoints.lock_files import STAYS_DOWN
 
@@ -45,12 +46,14 @@ def proven_config(startup_file: str) -> Any:
     command = click.get_current_context(silent=True)
     if command and command.info_name in ("stop", "delete"):
         return config
+    (folder / proof.FILE).unlink(missing_ok=True)
     # The lock changes the process that installs it. A fork has everything imported already.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         fault = child.submit(_fault, folder, config).result()
     if fault:
         # Globus Compute would report any ordinary exception as an outdated configuration.
         raise SystemExit(f"{STAYS_DOWN}: {fault}")
+    proof.record(folder / proof.FILE)
     return config
 
 
@@ -81,7 +84,7 @@ def _prove(folder: Path, config: Any, scratch: Path) -> None:
         raise FedspanError("the engine is not encrypted, so others could pass for its workers")
 
     # With a folder of its own, the test leaves no line in the site's audit log.
-    locked = scratch / "locked"
+    locked = scratch / "locked" / "test"
     locked_sites.make_key(locked)
     locked_sites.describe(locked, str(uuid.uuid4()), "test", str(scratch / "workspace"))
     os.environ["FEDSPAN_LOCKED"] = str(locked)

@@ -141,14 +141,16 @@ def register(name: str, options: Options) -> Record:
     return daemon.start(configure(name, options))
 
 
-def remove(record: Record) -> None:
-    """Stop, deregister and forget an endpoint. Its workspace, data, key and audit log stay."""
+def remove(record: Record) -> list[str]:
+    """Stop, deregister and forget an endpoint, and give the studies that this has revoked."""
     if record.folder:
         daemon.stop(record)
         if record.id:
             daemon.run_program(record, "delete", record.id, "--yes", "--force")
         shutil.rmtree(record.folder, ignore_errors=True)
+    revoked = locked_sites.retire(record) if locked_sites.folder_for(record.name).is_dir() else []
     RECORDS.path(record.name).unlink()
+    return revoked
 
 
 def _new_folder(name: str) -> Path:

@@ -38,8 +38,8 @@ class Spending:
             session.privacy_plan = Plan(self._ledger, config.planned_fits)
 
     def refuse_lost_ledgers(self) -> None:
-        """Once the surveys are in: a site that has forgotten its charges would overspend."""
-        for site in (site for site in self._session.sites if site.survey):
+        """Once the surveys are in: an open site that has forgotten its charges would overspend."""
+        for site in (one for one in self._session.sites if one.survey and not one.spec.public_key):
             for row in self._rows_at(site):
                 known = self._rows.get((row["site"], row["client"]), row)
                 same_terms = known["delta"] == row["delta"] or not row["epsilon"]

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.text import printable
+from endpoint_functions.locked.anchor import LOG
 from endpoint_functions.locked.approvals import Approval
-from endpoint_functions.locked.audit import LOG, Audit
-from endpoint_functions.privacy.ledger import spent
+from endpoint_functions.locked.audit import Audit
+from endpoint_functions.privacy.ledger import HELD_OUT, spent
 from orchestrator.support.formatting import counted, size
 
 _ASKED = {
@@ -57,18 +59,39 @@ def _line(entry: dict[str, Any]) -> str:
         what += f": failed with {entry['failed']}"
     elif "left" in entry:
         what += f": sent {size(max(entry['bytes'], entry['files']))}, {told}"
+        what += _settings(entry.get("settings", {}))
     elif entry.get("data"):
         what += f", for {entry['data']}"
     return f"{time}  {who[:16]:16}  {study[:9]:9}  {what}"
 
 
+def _settings(settings: dict[str, Any]) -> str:
+    """Those that would show a run made to single patients out."""
+    named = (name for name in ("batch_size", "epochs", "steps") if name in settings)
+    told = [f"{name} {settings[name]:g}" for name in named]
+    told += [f"weights {settings['weights'][:8]}"] if "weights" in settings else []
+    return f" ({', '.join(told)})" if told else ""
+
+
 def _standing(approval: Approval, folder: Path) -> Iterator[str]:
-    study = approval.study
-    state = "expired" if study.has_expired() else "in force"
-    state = "revoked" if approval.revoked else state
-    yield f"Study {study.code} is {state}, for {approval.data or 'what its code loads'}."
-    for account in spent(approval.ledger(folder)) if study.privacy else ():
-        yield (
-            f"  That data has spent epsilon {account['epsilon']:.3g} at delta "
-            f"{account['delta']:g}, by {account['unit']}."
-        )
+    study, tally = approval.study, approval.evaluation_tally(folder)
+    yield f"Study {study.code} is {approval.state}, for {approval.data or 'what its code loads'}."
+    if study.privacy:
+        ledger = approval.ledger(folder)
+        lost = [] if ledger.exists() else [f"Its ledger {ledger} is missing. Approve it again."]
+        yield from (f"  {sentence}" for sentence in lost or spending(ledger))
+    elif approval.evaluations is not None:
+        given = min(tally.stat().st_size if tally.exists() else 0, approval.evaluations)
+        yield f"  It has had {given:,} of its {approval.evaluations:,} evaluations."
+
+
+def spending(ledger: Path) -> list[str]:
+    try:
+        accounts = spent(ledger) if ledger.exists() else []
+    except FedspanError as error:
+        return [f"Warning: {error}."]
+    return [
+        f"{'Evaluation' if account['account'] == HELD_OUT else 'Training'} has spent epsilon "
+        f"{account['epsilon']:.3g} of these patients' budget, at delta {account['delta']:g}."
+        for account in accounts
+    ]

@@ -3,13 +3,19 @@
 import difflib
 import re
 import textwrap
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from endpoint_functions.locked import anchor
+from endpoint_functions.locked.approvals import Approval, all_approvals, displaced_by
 from endpoint_functions.study import leaving
 from endpoint_functions.study.differences import between_studies
+from endpoint_functions.study.profile import Profile
 from endpoint_functions.study.terms import Study, StudySite
 from endpoint_functions.study.values import shown
+from orchestrator.support.formatting import counted, listed
+from orchestrator.views.audit import spending
 
 WIDTH = 100
 _PRIVATE = ("spent", "value.privacy")
@@ -21,27 +27,74 @@ _DATA_OPTIONS = {
     "prepare": "The table first passes through the code {}.",
     "source": "The data is whatever the code {} loads.",
 }
-_UNITS = {"sample": "any one sample", "group": "any one group's rows", "client": "the whole site"}
+WITHOUT_PRIVACY = (
+    "There is no differential privacy, so a dishonest researcher can draw single patients' records "
+    "out of the updates and evaluations, and even an honest one's model may reveal some."
+)
+
+
+class Findings(NamedTuple):
+    """What reading the site's data has shown."""
+
+    profile: Profile
+    is_new: bool
+    """Whether the profile is of the data as it is now, and not an earlier one."""
+    changed: int | None
+    """How many patients differ from those of the last profile, if there is one."""
+    rows_moved: bool
+    """Whether a patient may be held out who was trained on, or the reverse."""
+    warnings: list[str]
 
 
 def explained(study: Study, earlier: Study | None = None, own_key: str | None = None) -> str:
     """`earlier` is the site's last approval, and `own_key` marks the reader's site."""
-    sections = {
+    sections = _changes(study, earlier) | {
+        "The protection": _protection(study),
         "Who may ask": _who(study),
         "What runs": _what_runs(study),
         "The sites, and how each reads its data": _sites(study, own_key),
-        "The limits": _limits(study),
         "What may leave a site": _what_leaves(study),
-        "What this does not prevent": _risks(study),
     }
-    lines = [f"Study {study.code}", "Compare this code with the one that the other sites have."]
-    if earlier and earlier.code != study.code:
-        changes = (f"{text}." for text in between_studies(earlier, study))
-        sections = {f"Changes since the approval of {earlier.code}": changes} | sections
-    for title, sentences in sections.items():
-        lines += ["", title]
+    return "\n".join([*_laid_out(study, sections), *_code(study, earlier)])
+
+
+def prompt(
+    folder: Path, approval: Approval, site: StudySite, found: Findings, earlier: Study | None
+) -> str:
+    """What the operator reads before saying yes. `explained` has the rest."""
+    study = approval.study
+    others = [*(other.name for other in study.sites if other is not site), *study.others]
+    terms = [
+        *_who(study),
+        f"The model is {shown(study.model)}, for {shown(study.objective)}, and this site "
+        f"{'trains it' if site.role == 'train' else 'only evaluates it'}.",
+        *(f"The researcher may call {shown(function)}." for function in study.calls),
+        f"The other sites are {listed(list(map(repr, others)))}." if others else "",
+        *(f"{name!r} takes part too, and is not locked." for name in study.others),
+        "`fedspan study show` has the whole study, and lists every field of every answer.",
+    ]
+    sections = {
+        "What leaves of this site's data, as it stands here": _data(site, found),
+        "The protection": _protection(study),
+        "The study": terms,
+        **_changes(study, earlier),
+        "Before you say yes": _consequences(folder, approval, found),
+    }
+    code = () if study.reads_with_code(site) else _code(study, earlier)
+    return "\n".join([*_laid_out(study, sections), *code])
+
+
+def code_of(study: Study, earlier: Study | None) -> str:
+    return "\n".join(_code(study, earlier))
+
+
+def _laid_out(study: Study, sections: Mapping[str, Iterable[str]]) -> Iterator[str]:
+    yield f"Study {study.code}. Compare this code with the other sites'."
+    for title, section in sections.items():
+        sentences = list(filter(None, section))
+        yield from ["", title] if sentences else []
         for sentence in sentences:
-            lines += textwrap.wrap(
+            yield from textwrap.wrap(
                 _visible(sentence),
                 WIDTH,
                 initial_indent="  - ",
@@ -49,17 +102,82 @@ def explained(study: Study, earlier: Study | None = None, own_key: str | None = 
                 break_long_words=False,
                 break_on_hyphens=False,
             )
-    return "\n".join([*lines, *_code(study, earlier)])
+
+
+def _changes(study: Study, earlier: Study | None) -> dict[str, Iterable[str]]:
+    if earlier is None or earlier.code == study.code:
+        return {}
+    changes = (f"{text}." for text in between_studies(earlier, study))
+    return {f"Changes since the approval of {earlier.code}": changes}
+
+
+def _data(site: StudySite, found: Findings) -> Iterator[str]:
+    profile = found.profile
+
+    def size(part: str) -> str:
+        own = profile.sizes[part]
+        rows = f" in {counted(own.samples, 'sample')}" if own.samples != own.patients else ""
+        return counted(own.patients, "patient") + rows
+
+    purposes = {"train": "for training", "validation": "for validation", "test": "held out"}
+    parts = [f"{size(p)} {why}" for p, why in purposes.items() if profile.sizes[p].samples]
+    yield f"It has {listed(parts)}."
+    if "group" not in site.data:
+        yield "The study names no column of patients, so each row must be another patient's."
+    for column in profile.columns:
+        texts = list(filter(None, profile.categories.get(column, ())))
+        yield f"{column!r}: " + (", ".join(map(repr, texts)) or profile.columns[column])
+    for title, texts in (("The classes", profile.classes), ("The words", profile.words)):
+        yield f"{title}: {', '.join(map(repr, texts))}" if texts else ""
+
+
+def _consequences(folder: Path, approval: Approval, found: Findings) -> Iterator[str]:
+    study, known = approval.study, all_approvals(folder)
+    if anchor.is_restored(folder):
+        budgets = "count as spent" if anchor.is_lost(folder) else "are put back as they last were"
+        yield (
+            "This site's records were restored from a backup. Every other study is revoked, and "
+            f"the budgets {budgets}. Make sure that this study was not revoked since the backup."
+        )
+    else:
+        displaced = displaced_by(approval, known)
+        for other in (one for one in known if one.study.code != study.code):
+            if other in displaced:
+                yield f"Study {other.study.code} is suspended, as it reads the same patients."
+            elif other.state == "in force":
+                yield (
+                    "An earlier study stays in force too. To end it, run: fedspan study revoke "
+                    f"{other.study.code} --endpoint {folder.name}"
+                )
+    for other in known:
+        if other.study.code == study.code and other.revoked:
+            yield f"This study was {other.state} here on {other.revoked[:10]}."
+    if study.privacy:
+        yield from spending(approval.ledger(folder))
+        if any(not one.study.privacy and one.patients == approval.patients for one in known):
+            yield "A study without privacy was approved before. No budget covers what left then."
+        if found.rows_moved:
+            yield "Other rows may now be held out, so both budgets bear all that either has spent."
+    if approval.patients:
+        yield f"You declare that none of the patients {approval.patients!r} is in other data here."
+    if found.changed and not found.is_new:
+        few = counted(found.changed, "patient")
+        yield f"The data has changed in only {few}, so the figures above stay."
+    elif found.changed and found.changed < study.min_samples:
+        yield (
+            f"Warning: the data differs in only {counted(found.changed, 'patient')} from what an "
+            "earlier study was shown, and comparing the two may tell something of them."
+        )
+    yield from (f"Warning: {text}" for text in found.warnings)
 
 
 def _who(study: Study) -> Iterator[str]:
-    yield f"Only the holder of the key {study.researcher}."
-    if study.expires is None:
-        yield "It has no last day, and holds until the site revokes it."
-    elif study.has_expired():
+    yield f"Only the holder of the key {study.researcher} may ask."
+    if study.has_expired():
         yield f"It has expired: its last day was {study.expires} (UTC)."
     else:
-        yield f"Until the end of {study.expires} (UTC), unless the site revokes it earlier."
+        end = f"the end of {study.expires} (UTC)" if study.expires else "a year after its approval"
+        yield f"Until {end}, unless the site revokes it earlier."
 
 
 def _what_runs(study: Study) -> Iterator[str]:
@@ -111,33 +229,39 @@ def _reading(site: StudySite) -> Iterator[str]:
         yield f"Large files pass, encrypted, through {site.store!r}."
 
 
-def _limits(study: Study) -> Iterator[str]:
-    yield f"Every update covers at least {study.min_samples} different samples."
-    if study.min_count > 1:
-        own = " of one site" if study.secure_sum else ""
-        yield f"No count{own} between 1 and {study.min_count - 1} is reported."
-    else:
-        yield "Counts are reported however small they are."
-    yield "The text of errors and warnings, and whatever code prints, stay at the site."
-    if study.secure_sum:
+def _protection(study: Study) -> Iterator[str]:
+    if privacy := study.privacy:
+        unit = "the whole site" if privacy.get("unit") == "client" else "each patient"
         yield (
-            "Updates and metrics leave masked, so that the researcher learns only their sum over "
-            f"the {sum(site.role == 'train' for site in study.sites)} sites that train. A count "
-            "of all those sites together may be of any size."
+            f"Training is charged to the budget: epsilon {privacy['epsilon']} at "
+            f"delta {privacy.get('delta')} for {unit}, "
+            "in total over all runs and studies. Evaluations are not covered."
+        )
+        yield (
+            "Epsilon compares the data with and without one patient. For one patient in the place "
+            "of another, it can be about twice as large."
+        )
+    else:
+        yield WITHOUT_PRIVACY
+        small = f", and no count below {study.min_count} is reported" if study.min_count > 1 else ""
+        yield f"Every step covers at least {study.min_samples} patients{small}."
+    if study.secure_sum:
+        count = sum(site.role == "train" for site in study.sites)
+        yield (
+            f"Updates and metrics leave masked, so that the researcher learns only their sum over "
+            f"the {count} sites that train."
+            + (" With two, each can work out the other's from the sum." if count == 2 else "")
         )
         if any(site.role == "test" for site in study.sites):
             yield "A site that only evaluates is not in the sum: its own figures leave unmasked."
     else:
         yield "There is no secure sum: the researcher sees this site's own update."
-    if privacy := study.privacy:
-        unit = _UNITS.get(str(privacy.get("unit")), "its unit")
+    if study.files:
         yield (
-            f"Training has differential privacy for {unit}, with epsilon {privacy['epsilon']} and "
-            f"delta {privacy.get('delta')}. That is the total over all runs on this data, and the "
-            "site refuses to spend more. Evaluations and descriptions are not covered."
+            "All of this rests on the study's code, which runs as the site's user. It can read all "
+            "that this user can, and send it. Have it read by someone who knows Python."
         )
-    else:
-        yield "There is no differential privacy."
+    yield "Errors' texts and logs stay here. The service sees the sizes and times of messages."
 
 
 def _what_leaves(study: Study) -> Iterator[str]:
@@ -147,21 +271,6 @@ def _what_leaves(study: Study) -> Iterator[str]:
         told = (text for name, text in fields.items() if study.privacy or name not in _PRIVATE)
         yield f"{occasion}: {'; '.join(dict.fromkeys(told))}.".format(min_count=study.min_count)
     yield leaving.BEYOND_TABLES
-
-
-def _risks(study: Study) -> Iterator[str]:
-    if study.files:
-        yield (
-            "The code runs as the site's user. It can read all that this user can, the site's key "
-            "included, and can send it. Have it read by someone who knows Python."
-        )
-    if not study.privacy:
-        yield (
-            "A researcher who crafts the weights can draw single samples out of an update. Only "
-            "differential privacy bounds that."
-        )
-    yield "Means and sums can give a small count away, as the mean of a column of 0 and 1 does."
-    yield "The service that carries the messages sees their sizes and times."
 
 
 def _code(study: Study, earlier: Study | None) -> Iterator[str]:

@@ -39,17 +39,18 @@ def listed():
     return json.loads(endpoint("list", "--json"))[0]
 
 
-def test_registering_prints_the_address_and_nothing_later_changes_it(offline, tmp_path):
+def test_registering_prints_the_address_and_only_removing_changes_it(offline, tmp_path):
     printed = endpoint("register", "clinic", "--locked")
     folder = locked_folder("clinic")
     address = f"{ID}:{read_key(folder / 'key.pem').public}"
     assert f'endpoint = "{address}"' in printed
     assert folder.stat().st_mode & 0o777 == 0o700
     assert json.loads((folder / "site.json").read_text()) == {
-        "format": 1,
+        "format": 2,
         "endpoint": ID,
         "name": "clinic",
         "workspace": str(tmp_path / "fedspan/workspace"),
+        "proof": str(tmp_path / "globus/clinic/lock_proof.json"),
     }
     assert endpoint("list").splitlines()[1].split()[-2:] == ["yes", address]
 
@@ -58,7 +59,8 @@ def test_registering_prints_the_address_and_nothing_later_changes_it(offline, tm
     (folder / "audit").write_text("kept")
     endpoint("remove", "clinic")
     endpoint("register", "clinic")
-    assert (listed()["address"], listed()["private_errors"]) == (address, True)
+    assert listed()["address"] != address and listed()["private_errors"]
+    address = listed()["address"]
 
     unlocked = CliRunner().invoke(app, ["register", "clinic", "--no-locked"])
     assert "'clinic' is not locked" in unlocked.stderr
@@ -92,6 +94,7 @@ def test_a_lost_or_swapped_key_is_never_replaced(offline):
         endpoint("register", name, "--locked")
     key = locked_folder("clinic") / "key.pem"
     key.unlink()
+    assert listed()["status"] == "key lost"
     for command in ("register", "start"):
         with pytest.raises(FedspanError, match="is gone"):
             endpoint(command, "clinic")

@@ -1,6 +1,7 @@
 """Locked sites in this process: the real gate and records, with a stand-in for the service."""
 
 import json
+import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 from typer.testing import CliRunner
 
+from endpoint_functions.code import user_modules
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.keys import read_key
 from endpoint_functions.data.description import recipe_of
@@ -22,6 +24,7 @@ from endpoint_functions.train.limits import Limits
 from endpoint_functions.wire import sealing
 from orchestrator.cli import app
 from orchestrator.endpoints import locked_folder
+from orchestrator.endpoints.records import find
 from orchestrator.endpoints.registration import lock_account
 from orchestrator.support.home import researcher_key
 from tests.cli.commands import write
@@ -44,14 +47,34 @@ def write_patients(path, rows, seed):
     return write(path, "\n".join(["age,chol,pain,disease", *lines, ""])).absolute()
 
 
+@contextmanager
+def _own_imports(modules):
+    """The command has a process of its own, and must not change what the researcher imports."""
+    before = {name: sys.modules.pop(name) for name in modules if name in sys.modules}
+    finder = user_modules._Finder()
+    try:
+        with patch.object(user_modules, "_finder", finder):
+            yield
+    finally:
+        if finder in sys.meta_path:
+            sys.meta_path.remove(finder)
+        for name in modules:
+            sys.modules.pop(name, None)
+        sys.modules.update(before)
+
+
 class Clinic:
     """A locked site with a table of patients. It is also the channel that reaches it."""
 
-    def __init__(self, name, rows, seed):
+    def __init__(self, name, rows=None, seed=0):
+        """Without `rows`, it is one that is registered and has its table."""
         self.name, self.workspace = name, Path(f"{name}-workspace").absolute()
-        record = lock_account(name, str(uuid.uuid4()), str(self.workspace))
+        self.data = Path(f"{name}.csv").absolute()
+        if rows:
+            lock_account(name, str(uuid.uuid4()), str(self.workspace))
+            write_patients(self.data, rows, seed)
+        record, self.folder = find(name), locked_folder(name)
         self.address, self.key = str(record.address), record.public_key
-        self.folder, self.data = locked_folder(name), write_patients(f"{name}.csv", rows, seed)
         self.traffic = []
         """Each request and its answer, as the service has them."""
         self.service = lambda envelope: self.answer(envelope)
@@ -69,8 +92,15 @@ class Clinic:
         pass
 
     def approve(self, study="heart.study", *flags):
+        """With the waiver, if the study needs one."""
+        terms = read_study(Path(study))
+        flags += () if terms.privacy else ("--without-privacy",)
         arguments = ["--endpoint", self.name, "--data", self.data, "--yes", *flags]
-        return fedspan("study", "approve", study, *arguments)
+        with _own_imports(terms.modules):
+            return fedspan("study", "approve", study, *arguments)
+
+    def lower_floors(self, **floors):
+        write(self.folder / "floors.toml", "\n".join(f"{k} = {v}" for k, v in floors.items()))
 
     @property
     def log(self):

@@ -7,7 +7,7 @@ from tests.locked.clinics import Clinic
 
 @pytest.fixture
 def open_clinics(tmp_path, monkeypatch):
-    """Makes locked sites in this process, with these numbers of patients."""
+    """Makes locked sites in this process, with these numbers of patients or stored names."""
     monkeypatch.setenv("FEDSPAN_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("FEDSPAN_STUDY_DATA", "")
     by_key, real = {}, federation.open_channel
@@ -20,7 +20,10 @@ def open_clinics(tmp_path, monkeypatch):
 
     def make(*sizes):
         names = ("north", "south", "east", "west")
-        made = [Clinic(names[seed], rows, seed) for seed, rows in enumerate(sizes)]
+        made = [
+            Clinic(rows) if isinstance(rows, str) else Clinic(names[seed], rows, seed)
+            for seed, rows in enumerate(sizes)
+        ]
         by_key.update({clinic.key: clinic for clinic in made})
         return made
 

@@ -101,11 +101,9 @@ def test_the_runs_folder_is_private(clinic):
     assert locked_run(rounds=1).folder.stat().st_mode & 0o777 == 0o700
 
 
-def test_many_passes_over_few_samples_do_not_count_as_many_samples(open_clinics):
-    (tiny,) = open_clinics(21)
-    agree_on([tiny])
-    with pytest.raises(FedspanError, match="at least 20 different samples"):
-        locked_run(training=Training(epochs=50))
+def test_a_site_with_too_few_patients_approves_no_training(open_clinics):
+    with pytest.raises(FedspanError, match="at least 20 patients, and it has fewer"):
+        agree_on(open_clinics(19))
 
 
 def test_few_held_out_samples_are_not_evaluated_or_counted(open_clinics, caplog):
@@ -172,15 +170,23 @@ def test_describe_under_a_higher_limit_is_refused_as_the_two_would_differ_by_sma
             federation.describe(min_count=6)
 
 
-def test_errors_and_warnings_stay_and_the_operator_can_read_them(clinic):
+def test_errors_and_warnings_stay_and_the_operator_can_read_them(clinic, monkeypatch):
+    def failing(*_):
+        raise ValueError(f"Jane Secret, in {clinic.data}")
+
     agree_on([clinic])
+    with monkeypatch.context() as patch:
+        patch.setattr(Batches, "_plan", failing)
+        with pytest.raises(FedspanError, match="text of an error stays") as failure:
+            locked_run()
+    assert "ValueError" in [entry.get("failed") for entry in clinic.log]
     add_rows(clinic, "50,200,none,1,Jane Secret,extra")
-    with pytest.raises(FedspanError, match="text of an error stays") as failure:
+    with pytest.raises(FedspanError, match="data has changed") as refusal:
         locked_run()
-    told = json.dumps(clinic.messages) + str(failure.value)
+    told = json.dumps(clinic.messages) + str(failure.value) + str(refusal.value)
     assert not re.search(r"Jane|north\.csv|/tmp|(?<![\w.+/-])302\b|\.py", told)
-    assert re.search(r"north\.csv.*[a-z] 302\b", (clinic.workspace / "errors.log").read_text())
-    assert clinic.log[-1]["failed"] or clinic.log[-2]["failed"]
+    kept = (clinic.workspace / "errors.log").read_text()
+    assert "Jane Secret" in kept and re.search(r"north\.csv.*[a-z] 302\b", kept)
 
 
 def test_only_listed_fields_leave_and_show_prints_them(clinic):

@@ -55,6 +55,7 @@ STUDIES = {
 def test_it_is_checked_described_trained_and_evaluated(clinics, name):
     make, options, text = STUDIES[name]
     for seed, clinic in enumerate(clinics):
+        clinic.lower_floors(min_count=2)
         clinic.data = make(clinic, np.random.default_rng(seed))
     agree_on(clinics, text, options)
     write("pool.py", "from concurrent.futures import ThreadPoolExecutor as pool")

@@ -83,6 +83,7 @@ def test_the_heart_study_trains_from_the_commands_and_equals_the_open_run(hospit
         hospital.data = Path(f"uci/processed.{hospital.name}.data").absolute()
         shutil.copy("heart.study", hospital.endpoint.home)
         flags = ["--endpoint", hospital.name, "--data", hospital.data, "--yes"]
+        flags.append("--without-privacy")
         return hospital.endpoint.fedspan("study", "approve", "heart.study", *flags).stdout
 
     with ThreadPoolExecutor() as pool:

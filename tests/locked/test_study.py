@@ -143,7 +143,7 @@ def test_a_study_of_built_in_parts_has_no_code_to_read(clinics):
         "Until the end of 2999-06-30",
         "The model predicts 'disease'",
         f"'south' trains, at {clinics[1].address}",
-        "at least 30 different samples",
+        "at least 30 patients",
         "There is no differential privacy",
     ):
         assert words in text
@@ -180,7 +180,7 @@ def test_approving_says_which_earlier_studies_stay_in_force(clinic):
     code = agree_on([clinic])
     assert "stays in force" not in clinic.approve()
     written([clinic], 'model = "logistic"\nstudy = { min_count = 10 }')
-    assert f"fedspan study revoke {code} --endpoint north" in clinic.approve()
+    assert f"fedspan study revoke {code} --endpoint north" in " ".join(clinic.approve().split())
     fedspan("study", "revoke", code, "--endpoint", "north")
     assert "stays in force" not in clinic.approve()
 
@@ -188,7 +188,7 @@ def test_approving_says_which_earlier_studies_stay_in_force(clinic):
 def test_show_says_what_a_secure_sum_does_not_cover(open_clinics):
     text = write_experiment(open_clinics(30, 30, 30), "secure_sum = true").read_text()
     fedspan("study", "write", write("heart.toml", text + 'role = "test"'))
-    assert "A count of all those sites together may be of any size" in shown()
+    assert "With two, each can work out the other's" in shown()
     assert "its own figures leave unmasked" in shown()
 
 
@@ -263,7 +263,7 @@ def test_approve_needs_the_site_its_data_and_a_yes(clinics):
         (["north", "--yes"], "Name it with --data"),
         (["north", "--data", "absent.csv", "--yes"], "No such file"),
         (["north", "--data", north.data, "--path", "root=.", "--yes"], "--path takes"),
-        (["north", "--data", north.data], "nothing is approved"),
+        (["north", "--data", north.data, "--without-privacy"], "no terminal to ask at"),
     ):
         with pytest.raises(FedspanError, match=words):
             fedspan(*approve, *arguments)
@@ -346,15 +346,21 @@ def test_approving_reads_the_data_first(clinic):
     assert clinic.log == []
 
     write(clinic.data, patients)
-    shown, rows = clinic.approve(), patients.count("\n") - 1
-    assert f"has {rows - rows // 10} samples, and {rows // 10} more held out." in shown
-    assert "The inputs are its columns 'age', 'chol' and 'pain'." in shown
+    sizes = re.search(r"has (\d+) patients for training and (\d+) patients held", clinic.approve())
+    assert sum(map(int, sizes.groups())) == patients.count("\n") - 1
 
 
-def test_approving_runs_none_of_the_studys_code(clinic):
-    write("tidy.py", "def tidy(table): raise ValueError")
+def test_code_that_reads_the_data_runs_only_after_a_yes_of_its_own(clinic):
+    write(
+        "tidy.py", "def tidy(table):\n    open('ran', 'w')\n    return table.drop(columns='chol')"
+    )
     written([clinic], data='label = "disease", prepare = "tidy.py:tidy"')
-    assert "the data was not read" in clinic.approve()
+    flags = ["--endpoint", "north", "--data", clinic.data, "--without-privacy"]
+    with pytest.raises(FedspanError, match="no terminal to ask at"):
+        fedspan("study", "approve", "heart.study", *flags)
+    assert not Path("ran").exists()
+    code, _, data = clinic.approve().partition("What leaves of this site's data")
+    assert "def tidy" in code and "'age'" in data and "'chol'" not in data
 
 
 def test_a_line_cut_off_by_a_crash_loses_no_other(clinic):

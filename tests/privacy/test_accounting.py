@@ -134,7 +134,7 @@ def test_a_ledger_that_cannot_be_trusted_stops_the_work(path):
     for _ in range(2):
         charging.charge([0], WORK)
     header, first, second = path.read_text().splitlines()
-    newer = json.dumps(json.loads(header) | {"format": 2})
+    newer = json.dumps(json.loads(header) | {"format": 3})
     for lines, message in [
         ([header, first[:-9], second], "damaged"),
         ([header, first.replace('"steps": 20', '"steps": -20'), second], "damaged"),

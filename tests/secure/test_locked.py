@@ -85,5 +85,6 @@ def test_the_record_of_masks_outlasts_the_workspace(clinics):
     assert len(round_1_again("same")["blobs"]) == 1
     table = pd.read_csv(north.data)
     table.assign(chol=table.chol + 1).to_csv(north.data, index=False)
+    north.approve()
     refused = round_1_again("other")
     assert (refused["blobs"], refused["value"]) == ([], {"spent": True})
