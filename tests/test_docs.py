@@ -135,7 +135,7 @@ def check_experiment(text):
 def test_examples_use_real_names(page):
     checks = {"python": check_python, "sh": check_shell, "toml": check_experiment}
     for _, language, text in blocks(page):
-        if language not in ("text", "json", "jinja"):
+        if language not in ("text", "json", "jinja", "ini"):
             checks[language](text)
 
 
