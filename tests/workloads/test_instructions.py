@@ -163,7 +163,7 @@ def test_a_chat_goes_through_the_template_as_in_transformers():
 @pytest.mark.parametrize(
     ("written", "expected"),
     [
-        (template(close="'<over>'"), ["Hi there<over>\nBye now<over>\n</s>"]),
+        (template(close="'<over>'"), ["Hi there<over>\n</s>Bye now<over>\n</s>"]),
         (
             template("m.content if loop.last or m.role != 'assistant' else '...'"),
             ["Hi there</s>", "Bye now</s>"],
@@ -237,11 +237,16 @@ def test_a_sample_that_does_not_fit_is_refused_unless_it_may_be_cut():
     ("chat", "message"),
     [
         ("zq", "list of messages"),
-        ([{"from": "human", "value": "zq"}], "list of messages"),
+        ([{"speaker": "human", "value": "zq"}], "list of messages"),
+        ([{"role": "user", "content": [{"image_url": "zq"}]}], "message 1 has a part that is not"),
+        ([CHAT[2] | {"tool_calls": [{"name": "zq", "arguments": "zq"}]}], "call in message 1"),
+        ([CHAT[2] | {"tool_calls": ["zq"]}], "call in message 1"),
+        ([CHAT[2] | {"weight": 0.5}], "weight of message 1"),
+        ([CHAT[2] | {"weight": 0}], "no message is the assistant's"),
         ([{"role": "user", "content": ["zq"]}], "list of messages"),
         (CHAT[:2], "no message is the assistant's"),
         ([{"role": "zq", "content": "zq"}, *CHAT], "role of message 1"),
-        ([*CHAT, CHAT[2] | {"weight": 0}], "message 6 has keys beside"),
+        ([*CHAT, CHAT[2] | {"zq": 0}], "message 6 has keys beside"),
         ([*CHAT, CHAT[2] | {"content": " "}], "message 6 is an empty answer"),
     ],
 )
@@ -260,7 +265,7 @@ def test_a_malformed_chat_is_named_and_not_quoted(chat, message):
         ({**COLUMNS, "text": "answer"}, "causal_lm", r"text=...\) does not apply"),
         ({"prompt": "answer", "response": "answer"}, "causal_lm", "Name two"),
         ({"prompt": "question", "response": "blank"}, "causal_lm", "row 1.*is empty"),
-        ({"prompt": "chat", "response": "answer"}, "causal_lm", "messages="),
+        ({"prompt": ["question", "chat"], "response": "answer"}, "causal_lm", "messages="),
         ({"text": "chat"}, "causal_lm", "messages="),
         ({}, "causal_lm", "messages="),
         (COLUMNS, "classification", 'objective="causal_lm"'),

@@ -1,7 +1,9 @@
 """From a dialogue to tokens, with labels on the answers only."""
 
+import json
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from endpoint_functions.common.errors import FedspanError, require
@@ -10,9 +12,11 @@ from endpoint_functions.data.text.tokenizers import START, built_in_numbers, unp
 
 IGNORED = -100
 ANSWERING = ("assistant", "response")
+REASONING = ("reasoning_content", "thinking")
 
-# Messages with a role and a content. Instruction data has the roles "prompt" and "response".
-Dialogue = list[dict[str, str]]
+# Messages as chat templates take them. Instruction data has the roles "prompt" and "response".
+# Two keys are not for templates: "weight", and on the first message the "tools" on offer.
+Dialogue = list[dict[str, Any]]
 
 
 class Row(NamedTuple):
@@ -46,24 +50,25 @@ class ChatTokenizer:
         if self._has_template(dialogue):
             return [self._marked(text, spans) for text, spans in self._templated(dialogue)]
         row = Row(list(self._before), [IGNORED] * len(self._before))
-        for prompt, answer in plain_turns(dialogue):
+        for prompt, answer, is_learned in plain_turns(dialogue[: answers(dialogue)[-1] + 1]):
             # Apart, so that the prompt has the tokens that it has when the model is asked.
             asked, answered = self._numbers(prompt), [*self._numbers(answer), self.end]
             row.tokens.extend(asked + answered)
-            row.labels.extend([IGNORED] * len(asked) + answered)
+            row.labels.extend([IGNORED] * len(asked))
+            row.labels.extend(answered if is_learned else [IGNORED] * len(answered))
         return [row]
 
     def encoder_decoder_rows(self, dialogue: Dialogue) -> Iterator[Row]:
         """A row for each answer, whose tokens are all that came before it."""
-        for place in _answers(dialogue):
+        for place in answers(dialogue):
             if self._has_template(dialogue):
                 source = self._numbers(self._render(dialogue[:place], ask=True))
             else:
                 turns = plain_turns(dialogue[: place + 1])
-                earlier = "".join(f"{prompt}{answer}\n" for prompt, answer in turns[:-1])
+                earlier = "".join(f"{prompt}{answer}\n" for prompt, answer, _ in turns[:-1])
                 source = self._before + self._numbers(earlier + turns[-1][0]) + self._after
             start = [number for number in self._before if number != self.end]
-            yield Row(source, [*start, *self._numbers(dialogue[place]["content"]), self.end])
+            yield Row(source, [*start, *self._numbers(_plain(dialogue[place])), self.end])
 
     def _has_template(self, dialogue: Dialogue) -> bool:
         return bool(self._agreed.get("template")) and dialogue[0]["role"] != "prompt"
@@ -75,11 +80,17 @@ class ChatTokenizer:
         """
         texts: list[tuple[str, list[range]]] = []
         end = self._backend.id_to_token(self.end)
-        for place in _answers(chat):
+        for place in answers(chat):
             asked, text = self._render(chat[:place], ask=True), self._render(chat[: place + 1])
-            start = len(asked)
-            if not (asked and text.startswith(asked)):
-                start = text.rfind(chat[place]["content"].strip())
+            start = len(commonprefix([asked, text]))  # noqa: RUF071 - these are no paths
+            content = chat[place]["content"].strip()
+            if content and not (asked and text.startswith(asked)):
+                start = text.rfind(content)
+            if any(call["name"] not in text[start:] for call in _calls(chat[place])):
+                raise FedspanError(
+                    "the tokenizer's chat template leaves out a tool call. Choose a model that "
+                    "calls tools, or name a tokenizer with another template."
+                )
             if not 0 <= start < len(text):
                 raise FedspanError(
                     "the tokenizer's chat template leaves out or alters an answer. Correct it."
@@ -96,7 +107,9 @@ class ChatTokenizer:
         row = Row(list(found.ids), [])
         for number, (start, stop) in zip(found.ids, found.offsets, strict=True):
             is_answer = any(start in span or start < span.start < stop for span in spans)
-            row.labels.append(number if is_answer else IGNORED)
+            # Where the template goes on without end-of-text, the model still learns to stop.
+            is_unended = bool(row.labels) and row.labels[-1] not in (IGNORED, self.end)
+            row.labels.append(number if is_answer else self.end if is_unended else IGNORED)
         if row.tokens[-1] != self.end:
             row.tokens.append(self.end)
             row.labels.append(self.end)
@@ -105,12 +118,15 @@ class ChatTokenizer:
     def _render(self, messages: Dialogue, ask: bool = False) -> str:
         if not messages:
             return ""
-        renderer = self._renderer
+        renderer, tools = self._renderer, messages[0].get("tools")
+        shown = [{k: v for k, v in m.items() if k not in ("weight", "tools")} for m in messages]
         try:
             return str(
-                renderer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask)
+                renderer.apply_chat_template(
+                    shown, tools=tools, tokenize=False, add_generation_prompt=ask
+                )
             )
-        except require("jinja2", "text").TemplateError as error:
+        except (require("jinja2", "text").TemplateError, TypeError) as error:
             raise FedspanError(
                 f"the tokenizer's chat template refuses it ({error}). Correct it."
             ) from None
@@ -129,19 +145,39 @@ class ChatTokenizer:
         )
 
 
-def plain_turns(dialogue: Dialogue) -> list[tuple[str, str]]:
-    """Each answer, after the text that leads to it from the answer before."""
+def plain_turns(dialogue: Dialogue) -> list[tuple[str, str, bool]]:
+    """The text that leads to each answer from the last one, the answer, and if it is learned."""
     if dialogue[0]["role"] == "prompt":
-        return [(dialogue[0]["content"], dialogue[1]["content"])]
-    turns, lines = [], ""
+        return [(dialogue[0]["content"], dialogue[1]["content"], True)]
+    turns, tools = [], dialogue[0].get("tools")
+    lines = f"tools: {_json([tool['function'] for tool in tools])}\n" if tools else ""
     for message in dialogue:
         if message["role"] in ANSWERING:
-            turns.append((f"{lines}assistant:", f" {message['content']}"))
+            turns.append((f"{lines}assistant:", f" {_plain(message)}", bool(answers([message]))))
             lines = ""
         else:
-            lines += f"{message['role']}: {message['content']}\n"
+            name = f" ({message['name']})" if message.get("name") else ""
+            lines += f"{message['role']}{name}: {_plain(message)}\n"
     return turns
 
 
-def _answers(dialogue: Dialogue) -> list[int]:
-    return [place for place, message in enumerate(dialogue) if message["role"] in ANSWERING]
+def _plain(message: dict[str, Any]) -> str:
+    texts = [message.get(key) for key in (*REASONING, "content")]
+    return "\n".join(filter(None, [*texts, *map(_json, _calls(message))]))
+
+
+def _calls(message: dict[str, Any]) -> list[Json]:
+    return [call["function"] for call in message.get("tool_calls", ())]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def answers(dialogue: Dialogue) -> list[int]:
+    """The places of the messages that are learned."""
+    return [
+        place
+        for place, message in enumerate(dialogue)
+        if message["role"] in ANSWERING and message.get("weight", 1)
+    ]

@@ -90,7 +90,10 @@ class Dialogues(Field[DialogueEncoder]):
         return self.records.nbytes
 
     def summarize(self, rows: Rows) -> Json:
-        texts = (" ".join(chain(*plain_turns(dialogue))) for dialogue in self.read(rows))
+        texts = (
+            " ".join(f"{prompt} {answer}" for prompt, answer, _ in plain_turns(dialogue))
+            for dialogue in self.read(rows)
+        )
         summary = self.tokenizer.summarize(texts, len(rows))
         summary["same"]["window"] = self.window
         return summary
