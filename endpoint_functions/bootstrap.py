@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 PACKAGE = "endpoint_functions"
-LIBRARIES = ("torch", "numpy", "safetensors", "zstandard", "cloudpickle")
+LIBRARIES = ("torch", "numpy", "safetensors", "zstandard", "cloudpickle", "pydantic")
 OLDEST_TORCH = (2, 6)
 LONGEST_MESSAGE, LONGEST_TRACEBACK = 4_000, 20_000
 

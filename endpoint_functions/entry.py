@@ -15,15 +15,14 @@ from endpoint_functions.common.errors import BadReplyError, FedspanError
 from endpoint_functions.common.locks import LockBusyError, NoLocksError
 from endpoint_functions.common.process import leave_if_spoiled, worker_number
 from endpoint_functions.site import capture, worker
-from endpoint_functions.site.limits import limited
 from endpoint_functions.site.outbound import release
 from endpoint_functions.site.policy import Policy
-from endpoint_functions.site.tasks import run_share
+from endpoint_functions.site.shares import run_share
 from endpoint_functions.site.workspace import Workspace
 from endpoint_functions.train.distributed import rank_pool
 from endpoint_functions.transfer.carriers import carrier_step
 from endpoint_functions.wire import checksums
-from endpoint_functions.wire.messages import Json, Task, shares_from_json
+from endpoint_functions.wire.messages import Json, Shares, Task, parse
 from endpoint_functions.wire.patch import read_patch
 from endpoint_functions.wire.replies import Hello
 from endpoint_functions.wire.tensors import write_stream
@@ -47,8 +46,6 @@ def handle(request: Json, root: Path, policy: Policy | None = None) -> Json:
     def offer_blobs(names: list[str]) -> Json:
         return carrier_step(request["inbound"], "offer")(workspace, request["inbound"], names)
 
-    if policy:
-        answer = limited(workspace, policy, request, answer)
     return release(workspace, operation, answer, offer_blobs)
 
 
@@ -78,7 +75,7 @@ def _carry(workspace: Workspace, request: Json) -> Json:
 
 
 def _run(workspace: Workspace, request: Json) -> Json:
-    task, inbound = Task.from_json(request["task"]), request["inbound"]
+    task, inbound = parse(Task, request["task"], FedspanError, "its task"), request["inbound"]
     carrier_step(inbound, "receive")(workspace.open(), inbound)
     for base, patch, target in request["derive"]:
         _derive(workspace, base, patch, target, task.deadline)
@@ -89,9 +86,8 @@ def _run(workspace: Workspace, request: Json) -> Json:
         return {"missing": missing}
     try:
         if "shares" in task.setup:
-            task = replace(
-                task, shares=shares_from_json(workspace.json(task.setup["shares"])["shares"])
-            )
+            shares = workspace.json(task.setup["shares"])["shares"]
+            task = replace(task, shares=parse(Shares, shares, FedspanError, "its task"))
             if missing := workspace.missing(task):
                 return {"missing": missing}
         if request["share"] == 0:

@@ -31,8 +31,8 @@ from orchestrator.training import pooling
 from orchestrator.training.config import RunConfig, check_type
 from orchestrator.training.evaluate_once import evaluate_models
 from orchestrator.training.launch import Launch
-from orchestrator.training.passing import passing_session
 from orchestrator.training.privacy import check_settings, with_unit
+from orchestrator.training.temporary_session import temporary_session
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.connecting import channel_key, local_workers, open_channel
 from orchestrator.transport.site_spec import SiteSpec
@@ -197,7 +197,7 @@ class Federation:
                 "there is no model to evaluate. Only some algorithms fill run.models"
             )
         objective = objective_for(next(iter(models.values())), objective)
-        with self._passing_session(training, secure_sum) as session:
+        with self._temporary_session(training, secure_sum) as session:
             results = evaluate_models(session, models, objective, on)
         return results if several else results[""]
 
@@ -224,7 +224,7 @@ class Federation:
 
         model = given_model(model)
         objective = objective_for(model, objective)
-        with self._passing_session(training, secure_sum) as session:
+        with self._temporary_session(training, secure_sum) as session:
             if privacy is not None:
                 check_type("privacy", privacy, Privacy, "Privacy(epsilon=3)")
                 session.privacy = with_unit(privacy, list(map(spec_of, self.sites)))
@@ -243,9 +243,9 @@ class Federation:
         how files are read, as for masks, boxes, tags, speech and plain text. With `secure_sum`,
         only the pool has figures.
         """
-        from orchestrator.describe.asking import describe_sites
+        from orchestrator.describe.queries import describe_sites
 
-        with self._passing_session(Training(), secure_sum) as session:
+        with self._temporary_session(Training(), secure_sum) as session:
             return describe_sites(session, min_count, objective)
 
     @brief_errors
@@ -256,9 +256,9 @@ class Federation:
 
         A result is made of JSON values, tensors and NumPy arrays. `deadline` is in seconds.
         """
-        from orchestrator.describe.asking import call_sites
+        from orchestrator.describe.queries import call_sites
 
-        with self._passing_session(Training()) as session:
+        with self._temporary_session(Training()) as session:
             return call_sites(session, function, args, deadline)
 
     def close(self) -> None:
@@ -328,10 +328,10 @@ class Federation:
         sites = pooling.arranged(config.algorithm, self._connect())
         return Launch(config, sites, folder, resume=resume, background=background)
 
-    def _passing_session(
+    def _temporary_session(
         self, training: Training, secure_sum: bool = False
     ) -> AbstractContextManager[Session]:
-        return passing_session(self._connect(), training, secure_sum=secure_sum)
+        return temporary_session(self._connect(), training, secure_sum=secure_sum)
 
 
 def _close_all(channels: dict[object, Channel]) -> None:

@@ -3,7 +3,7 @@
 import math
 import threading
 
-from endpoint_functions.site import tasks, worker
+from endpoint_functions.site import shares, worker
 from endpoint_functions.train import batches, client, cohort
 from orchestrator.session.session import Session
 
@@ -25,7 +25,7 @@ class WorkerClock(threading.local):
 def stop_the_sites_clocks(monkeypatch):
     """From now on, time passes at a site only by `spend`. It starts at 0."""
     clock = WorkerClock()
-    for module in (batches, client, tasks, cohort, worker):
+    for module in (batches, client, shares, cohort, worker):
         monkeypatch.setattr(module, "time", clock)
 
 

@@ -5,7 +5,7 @@
 
 import os
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from endpoint_functions.common.atomic import replacing, sync
@@ -36,17 +36,23 @@ class KeyPair:
 
     def agree(self, peer: str, purpose: bytes) -> bytes:
         """HKDF-SHA256 over X25519. The peer gets the same key for the same purpose."""
-        from cryptography.hazmat.primitives.asymmetric import x25519
         from cryptography.hazmat.primitives.hashes import SHA256
         from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-        try:
-            theirs = x25519.X25519PublicKey.from_public_bytes(bytes.fromhex(peer))
-            shared = x25519.X25519PrivateKey.from_private_bytes(self.secret).exchange(theirs)
-        except ValueError:
-            raise FedspanError(f"{peer[:80]!r} is not a usable public key") from None
-        both = b"".join(sorted([bytes.fromhex(self.public), theirs.public_bytes_raw()]))
+        shared = _exchange(self.secret, peer)
+        both = b"".join(sorted(map(bytes.fromhex, [self.public, peer])))
         return HKDF(SHA256(), KEY_BYTES, salt=None, info=b"fedspan" + both + purpose).derive(shared)
+
+
+@lru_cache(maxsize=1 << 16)  # it costs more than all else that a pair's masks need
+def _exchange(secret: bytes, peer: str) -> bytes:
+    from cryptography.hazmat.primitives.asymmetric import x25519
+
+    try:
+        theirs = x25519.X25519PublicKey.from_public_bytes(bytes.fromhex(peer))
+        return x25519.X25519PrivateKey.from_private_bytes(secret).exchange(theirs)
+    except ValueError:
+        raise FedspanError(f"{peer[:80]!r} is not a usable public key") from None
 
 
 def read_key(path: Path) -> KeyPair:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.locked.approvals import Approval
@@ -12,7 +12,9 @@ from endpoint_functions.study.differences import differences, refusal_of
 from endpoint_functions.study.terms import FREE_TRAINING, Study, StudySite, sha256_of
 from endpoint_functions.wire.messages import Json
 
-_TRAINING_KINDS = ("train", "ask", "personalize", "check")
+if TYPE_CHECKING:
+    from endpoint_functions.site.kind import Kind
+
 _RENEW = "Ask the site to approve a new one, from `fedspan study write`"
 
 
@@ -74,25 +76,24 @@ def under_study(request: Json, approval: Approval, own_key: str) -> Json:
     return request
 
 
-def _arguments(task: Json, study: Study, site: StudySite) -> Any:
-    kind, arguments = task["kind"], task["arguments"]
-    if kind in _TRAINING_KINDS and site.role != "train":
+def _kind(task: Json) -> "Kind":
+    from endpoint_functions.site.tasks import KINDS  # torch is not imported for a stranger
+
+    return KINDS[task["kind"]]
+
+
+def _arguments(task: Json, study: Study, site: StudySite) -> Json:
+    kind = _kind(task)
+    if kind.trains and site.role != "train":
         raise refusal_of(["it is asked to train, and was approved as a test site"], study.code)
-    if kind in study.unused_kinds:
-        raise refusal_of([f"it is asked to {kind}, which the study does not include"], study.code)
-    if kind != "personalize" and not all(
+    if not kind.in_study(study):
+        unused = f"it is asked to {kind.name}, which the study does not include"
+        raise refusal_of([unused], study.code)
+    if kind.name != "personalize" and not all(
         isinstance(scope, str) for scope in task["sends"].values()
     ):
         raise refusal_of(["it is asked for other tensors than the model's"], study.code)
-    if kind == "ask" and arguments["method"] not in study.asks:
-        raise refusal_of([f"it is asked for the learner's {arguments['method']}"], study.code)
-    if kind != "describe":
-        return arguments
-    # Two tables of the same data under other limits, or of fewer rows, differ by small cells.
-    if arguments["min_count"] > study.min_count:
-        found = differences({"min_count": study.min_count}, {"min_count": arguments["min_count"]})
-        raise refusal_of(found, study.code)
-    return arguments | {"min_count": study.min_count, "most_samples": None}
+    return kind.under_study(task["arguments"], study)
 
 
 def settings_of(task: Json, blobs: Path) -> Json:
@@ -101,7 +102,7 @@ def settings_of(task: Json, blobs: Path) -> Json:
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         free = json.loads((blobs / task["setup"]["site"]).read_bytes())["training"]
         numbers = {name: free[name] for name in FREE_TRAINING if free.get(name) is not None}
-        if task["kind"] in _TRAINING_KINDS:
+        if _kind(task).trains:
             settings |= {name: float(value) for name, value in numbers.items()}
         with (blobs / task["groups"]["model"]).open("rb") as file:
             settings["weights"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
@@ -118,8 +119,8 @@ def outcome(answer: Json) -> Json:
     refusals = [error["message"] for error in errors if error["type"] == RefusalError.__name__]
     refusals += [answer[name] for name in ("refused", "again") if name in answer]
     left = [name for name, value in answer.items() if value and name not in ("reply", "outbound")]
-    left += [name for name, value in reply.items() if value and name != "value"]
-    left += [f"value.{key}" for key in reply.get("value", ())]
+    left += [name for name, value in reply.items() if value and name != "entries"]
+    left += [f"entries.{key}" for key in reply.get("entries", ())]
     return {
         "left": sorted(left),
         "files": sum(answer.get("outbound", {}).get("sizes", {}).values()),

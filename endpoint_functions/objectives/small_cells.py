@@ -29,10 +29,11 @@ _NEEDED_BY = {
 """The counts that an objective can do without, and the metrics that would then be wrong."""
 
 
-def without_small_cells(counts: Counts, min_count: int) -> Counts:
-    def has_small(*tables: Tensor) -> bool:
-        return any(bool(((table > 0) & (table < min_count)).any()) for table in tables)
+def has_small(min_count: int, *tables: Tensor) -> bool:
+    return any(bool(((table > 0) & (table < min_count)).any()) for table in tables)
 
+
+def without_small_cells(counts: Counts, min_count: int) -> Counts:
     limited = dict(counts)
 
     def withhold(name: str) -> None:
@@ -44,27 +45,27 @@ def without_small_cells(counts: Counts, min_count: int) -> Counts:
         actual, guessed, right = (counts[name] for name in _BY_CLASS)
         neither = counts["count"] - actual - guessed + right
         cells = right, actual - right, guessed - right, neither
-        if has_small(*cells):
+        if has_small(min_count, *cells):
             totals = {_TOTAL + name: limited.pop(name).sum() for name in _BY_CLASS}
             withhold("actual")
             # The totals of classes only say how many were right. Those of tags are a table again.
             are_tags = not counts.keys() & {"confusion", "top5"}
-            if are_tags and has_small(*(cell.sum() for cell in cells)):
+            if are_tags and has_small(min_count, *(cell.sum() for cell in cells)):
                 withhold("tags")
             else:
                 limited |= totals
     if "pairs" in counts and "loss_weight" in counts:  # a survival loss weighs by its events
         events = counts["loss_weight"]
-        if has_small(events, counts["count"] - events):
+        if has_small(min_count, events, counts["count"] - events):
             limited = {name: value for name, value in limited.items() if name not in _BY_EVENTS}
             withhold("pairs")
-    if "confusion" in counts and has_small(counts["confusion"]):
+    if "confusion" in counts and has_small(min_count, counts["confusion"]):
         withhold("confusion")
     if "calibration" in counts:
         predictions, _, came_true = counts["calibration"].unbind(1)
-        if has_small(came_true, predictions - came_true):
+        if has_small(min_count, came_true, predictions - came_true):
             withhold("calibration")
-    if "boxes" in counts and has_small(counts["boxes"]):
+    if "boxes" in counts and has_small(min_count, counts["boxes"]):
         withhold("boxes")
     for name, value in counts.items():
         if isinstance(value, Histograms):

@@ -1,8 +1,7 @@
 """The secure sum: pairwise masks that cancel, as in section 4 of Bonawitz et al. (2017).
 
-    updates, counts, summaries, columns --> fixed_point --> masks --> the sum --> and back
+    updates, and a task's entries --> fixed_point --> masks --> the sum --> and back
 
-What is added up is a set of named tensors of integers, its *entries*. The first four modules turn
-each kind of figure into entries at a site, and their totals back at the orchestrator.
-`site/summing.py` applies them, and docs/reference/secure-sum.md states the guarantees.
+What is added up is a set of named tensors of integers. `site/guards/masking.py` is the site's half,
+and docs/reference/secure-sum.md states the guarantees.
 """

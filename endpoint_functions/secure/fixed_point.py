@@ -4,8 +4,9 @@ A tensor of int32 or int64 holds one number in each element. A *wide* tensor hol
 of 64 bytes, for the few figures whose size cannot be known beforehand, such as a sum of squares.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from fractions import Fraction
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,12 @@ class Format(NamedTuple):
         """The caller has asked `holds`."""
         return (values * (weight * self.units)).round_().to(self.dtype)
 
+    def addend(self, values: Tensor, sites: int, what: str) -> Tensor:
+        """One of that many sites' part of a sum."""
+        if not self.holds(values, sites):
+            raise OutOfRangeError(what, self.limit / sites, "Use less data")
+        return self.encode(values).contiguous()
+
     def decode(self, total: Tensor) -> Tensor:
         return total.double().div_(self.units)
 
@@ -58,31 +65,41 @@ def to_wide(numbers: Iterable[float | Fraction], what: str) -> Tensor:
     exact = [Fraction(number) for number in numbers]
     if any(abs(number) > _WIDE_LIMIT for number in exact):
         raise OutOfRangeError(what, _WIDE_LIMIT, "Give the data smaller units")
-    return wide_tensor([round(number * _WIDE_UNITS) for number in exact])
-
-
-def from_wide(total: Tensor) -> list[Fraction]:
-    return [Fraction(number, _WIDE_UNITS) for number in wide_integers(total.numpy().tobytes())]
-
-
-def wide_integers(content: bytes) -> Iterator[int]:
-    for start in range(0, len(content), WIDE_BYTES):
-        yield int.from_bytes(content[start : start + WIDE_BYTES], "little", signed=True)
-
-
-def wide_tensor(integers: Sequence[int]) -> Tensor:
-    """They wrap around, as the narrower types do."""
-    modulus = 1 << 8 * WIDE_BYTES
-    content = b"".join((number % modulus).to_bytes(WIDE_BYTES, "little") for number in integers)
+    content = b"".join(
+        round(number * _WIDE_UNITS).to_bytes(WIDE_BYTES, "little", signed=True) for number in exact
+    )
     return torch.from_numpy(np.frombuffer(content, np.uint8).reshape(-1, WIDE_BYTES).copy())
 
 
-def add_into(total: Tensor, content: bytes | memoryview, sign: int = 1) -> None:
-    """Add or take away the numbers in these bytes, wrapping around. `total` is contiguous."""
-    if total.dtype == torch.uint8:
-        own, other = wide_integers(total.numpy().tobytes()), wide_integers(bytes(content))
-        sums = [first + sign * second for first, second in zip(own, other, strict=True)]
-        total.copy_(wide_tensor(sums).view(total.shape))
-        return
-    words = total.view(-1).numpy().view(f"<u{total.dtype.itemsize}")  # unsigned, so it may wrap
-    (np.add if sign > 0 else np.subtract)(words, np.frombuffer(content, words.dtype), out=words)
+def from_wide(total: Tensor) -> list[Fraction]:
+    rows = total.reshape(-1, WIDE_BYTES).numpy()
+    return [Fraction(int.from_bytes(row.data, "little", signed=True), _WIDE_UNITS) for row in rows]
+
+
+def add_into(total: Tensor, addends: Iterable[tuple[bytes | memoryview, int]]) -> None:
+    """Add the numbers in these bytes, or with a sign of -1 take them away. They wrap around."""
+    is_wide = total.dtype == torch.uint8
+    words = total.view(-1).numpy().view("<u4" if is_wide else f"<u{total.dtype.itemsize}")
+    # A wide number's words are summed in twice their bits, and carried once at the end.
+    sums = words.astype(np.int64) if is_wide else words
+    for content, sign in addends:
+        (np.add if sign > 0 else np.subtract)(sums, np.frombuffer(content, words.dtype), out=sums)
+    if is_wide:
+        for lower, higher in pairwise(sums.reshape(-1, WIDE_BYTES // 4).T):
+            higher += lower >> 32
+        words[:] = sums
+
+
+def powers(count: float, mean: float, variance: float) -> list[Fraction]:
+    """Moments as exact sums, so that a mean far from zero costs no digits."""
+    weight, centre = Fraction(count), Fraction(mean)
+    return [weight, weight * centre, weight * (Fraction(variance) + centre * centre)]
+
+
+def from_powers(weight: Fraction, total: Fraction, squares: Fraction) -> list[float]:
+    if weight <= 0:
+        return [0, 0.0, 0.0]
+    mean = total / weight
+    variance = squares / weight - mean * mean
+    # Each site rounded its sums, which must not pass for the spread of a constant.
+    return [float(weight), float(mean), float(variance) if variance * _WIDE_LIMIT > 1 else 0.0]

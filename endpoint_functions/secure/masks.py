@@ -1,4 +1,4 @@
-"""Masking one site's entries, and adding up all sites' so that the masks cancel."""
+"""Masking one site's integers, and adding up all sites' so that the masks cancel."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,7 +10,7 @@ from endpoint_functions.secure.fixed_point import WIDE_BYTES, add_into
 from endpoint_functions.wire.tensors import Spec, Tensors, raw_bytes
 
 CHECK, CHECK_SPEC = "check", Spec((4,), torch.int64)
-"""An entry of zeros. Its total is zero only if the masks cancelled."""
+"""A tensor of zeros. Its total is zero only if the masks cancelled."""
 _PIECE_BYTES = 1 << 18  # it stays in the cache while every peer's mask is added
 _ZEROS = memoryview(bytes(_PIECE_BYTES))
 
@@ -19,7 +19,7 @@ class Masks:
     """One site's masks in one context: a stream of AES-256-CTR for each of its peers.
 
     Of each pair, the site with the lesser key adds the stream and the other takes it away. All
-    sites must cover the same entries in the same order.
+    sites must cover the same tensors in the same order.
     """
 
     def __init__(self, key: KeyPair, sites: Sequence[str], context: bytes) -> None:
@@ -36,8 +36,8 @@ class Masks:
     def cover(self, entry: Tensor) -> Tensor:
         """In place."""
         for piece in entry.view(-1).split(_PIECE_BYTES // entry.dtype.itemsize):
-            for stream, sign in self._streams:
-                add_into(piece, stream.update(_ZEROS[: piece.nbytes]), sign)
+            zeros = _ZEROS[: piece.nbytes]
+            add_into(piece, ((stream.update(zeros), sign) for stream, sign in self._streams))
         return entry
 
 
@@ -46,8 +46,8 @@ def can_be_masked(spec: Spec) -> bool:
     return is_wide or spec.dtype in (torch.int32, torch.int64)
 
 
-class Totals(Mapping[str, Tensor]):
-    """The sums of several sites' masked entries. Each is added up when it is looked up."""
+class Unmasked(Mapping[str, Tensor]):
+    """The sums of several sites' masked tensors. Each is added up when it is looked up."""
 
     def __init__(self, parts: Sequence[Tensors]) -> None:
         self._parts = parts
@@ -59,8 +59,7 @@ class Totals(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         first, *others = self._parts
         total = first[name].clone()
-        for part in others:
-            add_into(total, raw_bytes(part[name]).numpy().data)
+        add_into(total, ((raw_bytes(part[name]).numpy().data, 1) for part in others))
         return total
 
     def __iter__(self) -> Iterator[str]:
@@ -71,5 +70,5 @@ class Totals(Mapping[str, Tensor]):
 
 
 def under(prefix: str, totals: Tensors) -> dict[str, Tensor]:
-    """The entries whose names begin so, by the rest of their names."""
+    """The tensors whose names begin so, by the rest of their names."""
     return {name.removeprefix(prefix): totals[name] for name in totals if name.startswith(prefix)}

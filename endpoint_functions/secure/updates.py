@@ -1,4 +1,4 @@
-"""A site's update as entries: its change to the model, times its share of the samples."""
+"""A site's update as integers: its change to the model, times its share of the samples."""
 
 import math
 from collections.abc import Container, Iterator, Mapping
@@ -17,7 +17,7 @@ _FIX = "Lower the learning rate, or scale the data"
 
 @dataclass(frozen=True)
 class UpdateCoding:
-    """How the updates of one task become entries, and their totals a mean. Both sides make it."""
+    """How the updates of one task become integers, and their totals a mean. Both sides make it."""
 
     layouts: Mapping[str, Layout]
     parameters: Container[str]

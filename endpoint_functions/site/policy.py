@@ -10,7 +10,7 @@ from endpoint_functions.bootstrap import log_privately
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.common.keys import KeyPair
 
-if TYPE_CHECKING:  # it needs pydantic, which an open site may lack
+if TYPE_CHECKING:  # it needs torch, which the gate does not import for a stranger
     from endpoint_functions.job.approved import ApprovedStudy
 
 _STAYS = (

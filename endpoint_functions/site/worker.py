@@ -6,10 +6,11 @@ That memory is only a cache: everything in it can be read again from the workspa
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -44,9 +45,12 @@ from endpoint_functions.train.limits import Limits
 from endpoint_functions.train.replica import Replica
 from endpoint_functions.train.settings import Training
 from endpoint_functions.wire.messages import Assignment, Json, Task
-from endpoint_functions.wire.replies import ClientFailure, RemoteError, Reply
+from endpoint_functions.wire.replies import MOST_NOTICES, ClientFailure, RemoteError, Reply
 from endpoint_functions.wire.roles import reply_layouts
 from endpoint_functions.wire.tensors import Layout, Tensors
+
+if TYPE_CHECKING:
+    from endpoint_functions.site.guards import Guards
 
 MOST_SITES = 4096
 FAILURES_IN_FULL = 5
@@ -86,6 +90,8 @@ class Worker:
     builds on first use. Training sees it as a `WorkerView`.
     """
 
+    guards: "Guards"
+
     def __init__(
         self, workspace: Workspace, task: Task, slot: int | None, device: str | None = None
     ) -> None:
@@ -102,6 +108,8 @@ class Worker:
         if fallback := fallback_notice(wanted, self.device, number):
             self.notice(fallback)
         self._received: dict[str, Tensors] = {}
+        self.closing = ExitStack()
+        """For what its entries need until they have left."""
 
     def _open_site(self) -> SiteSetup:
         description = self.workspace.json(self.task.setup["site"])
@@ -282,10 +290,11 @@ class Worker:
             capture.begin_client(None)
 
     def notice(self, text: str) -> None:
-        if text not in self.reply.notices:
+        if text not in self.reply.notices and len(self.reply.notices) < MOST_NOTICES:
             self.reply.notices.append(text)
 
     def finish(self) -> None:
+        self.closing.close()
         self._received = {}
         if "_built" in vars(self):
             self.replica.rest()

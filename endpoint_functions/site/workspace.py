@@ -20,8 +20,10 @@ from endpoint_functions.wire.messages import (
     Assignment,
     Json,
     Task,
+    as_json,
     is_older,
     matches_its_hash,
+    parse,
     plain_name,
 )
 from endpoint_functions.wire.patch import verify_patch
@@ -105,7 +107,7 @@ class Workspace:
         """A checkpoint may name the client state of any reply, so that is synced first."""
         if states := [self._state(owner, task.id) for owner in reply.stateful]:
             sync(states, folders=[states[0].parent, self.states, self.folder])
-        content = reply.to_json()
+        content = as_json(reply)
         kept: Json = {
             "launch": task.launch,
             "reply": content,
@@ -118,14 +120,14 @@ class Workspace:
     def read_reply(self, task: Task, share: int | None = None) -> Reply | None:
         """An earlier result, if it and its files are whole. Otherwise the work is done again.
 
-        After a resume, so are failures and surveys, as their causes may have changed.
+        After a resume, so are failures and tasks without a model, as the data may have changed.
         """
         try:
             kept = json.loads(self.reply(task.id, share).read_bytes())
             if "digest" in kept and kept["digest"] != digest(json.dumps(kept["reply"])):
                 return None
-            reply, resumed = Reply.from_json(kept["reply"]), kept["launch"] != task.launch
-            if resumed and (reply.failures or reply.value):
+            reply, resumed = parse(Reply, kept["reply"]), kept["launch"] != task.launch
+            if resumed and (reply.failures or reply.masks_used or not task.groups):
                 return None
             if not resumed:
                 checksums.adopt(kept.get("verdicts", ()))

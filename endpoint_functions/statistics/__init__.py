@@ -1,7 +1,7 @@
 """Describing a site's data without a sample leaving, by the rules of docs/reference/describing.md.
 
-    sources, measures --> ColumnStore --one column at a time--> columns --> ColumnFigures
+    sources, measures --> ColumnStore --> a Column's Tally --small_cells--> ColumnFigures
 
-Only `ColumnFigures` leave. The orchestrator computes quantiles and the pool from them alone, so
-neither can tell anything that the sites kept back.
+Only `ColumnFigures` leave, or tallies with masks on. The orchestrator computes quantiles and the
+pool from those alone, so neither can tell anything that the sites kept back.
 """

@@ -1,151 +1,210 @@
-"""From one column's values to the figures that may leave."""
+"""The one accumulator of columns: taken in by the block, and tallied one at a time."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoint_functions.data.sources.names import natural_order
-from endpoint_functions.data.survey.disclosure import (
-    FEWEST_SAMPLES,
-    MANY_SAMPLES,
-    shared_categories,
-)
-from endpoint_functions.statistics.figures import NONE, Bounds, ColumnFigures
-from endpoint_functions.statistics.histogram import histogram
-from endpoint_functions.statistics.store import Column
-from endpoint_functions.statistics.suppression import (
-    hide_missing,
-    is_small,
-    release_categories,
-    small,
-)
+from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.data.samples import Rows
+from endpoint_functions.data.sources.spill import no_room
 
-MOST_CODES = 10
-MOST_FRACTIONAL_CODES = 6
+IN_MEMORY_BYTES = 16 * 2**20
+MOST_TEXTS = 1000
+"""A column with more different texts has no categories, unless the user declared them."""
+
+Block = NDArray[Any] | Sequence[str]
+"""Some of a column's cells: numbers with NaN for what is missing, or texts with ""."""
+Floats = NDArray[np.float64]
 
 
-def too_few_figures(count: int, missing: int, min_count: int) -> ColumnFigures | None:
-    """All that may be said of a column with too few values, or None if it has enough."""
-    total = count + missing
-    if is_small(total, min_count):
-        return ColumnFigures("withheld", small(min_count), small(min_count))
-    if not count:
-        return ColumnFigures("empty", NONE, Bounds.exactly(missing))
-    if total < 2 * min_count and (is_small(missing, min_count) or count < min_count):
-        return ColumnFigures("withheld", Bounds(0, total), Bounds(0, total))
-    if count < min_count:
-        return ColumnFigures("withheld", small(min_count), small(min_count).taken_from(total))
-    return None
+class Cell(NamedTuple):
+    values: int
+    people: int
+    """At least this many have them."""
 
 
-def counted_figures(count: int, missing: int, min_count: int) -> ColumnFigures:
-    gaps = small(min_count) if is_small(missing, min_count) else Bounds.exactly(missing)
-    return ColumnFigures("withheld", gaps.taken_from(count + missing), gaps)
+class Cells(NamedTuple):
+    """Where a column's numbers lie: stretches in order, none empty, each with both its ends."""
+
+    lows: Floats
+    highs: Floats
+    values: Rows
+    people: Rows
+    """Each counts in one cell only, so that cells can be joined without counting any twice."""
+    step: float = 0.0
+    """They cannot be cut more finely."""
+
+    @staticmethod
+    def on_grid(edges: Sequence[float], values: Rows, people: Rows) -> "Cells":
+        """From the counts below the first edge, at it, between it and the next, and so on."""
+        lows = np.r_[-np.inf, np.column_stack([edges, np.nextafter(edges, np.inf)]).ravel()]
+        highs = np.r_[np.column_stack([np.nextafter(edges, -np.inf), edges]).ravel(), np.inf]
+        kept, step = values > 0, 0.999 * (edges[1] - edges[0])
+        return Cells(lows[kept], highs[kept], values[kept], people[kept], step)
 
 
-def figures_of(column: Column, min_count: int) -> ColumnFigures:
-    count = len(column.values)
-    if withheld := too_few_figures(count, column.missing, min_count):
-        return withheld
-    counted = counted_figures(count, column.missing, min_count)
-    column = column.sorted()
-    if column.people(0, count) < min_count:
-        return counted
-    if column.names is not None:
-        return _of_text(column, counted, min_count)
-    starts = column.starts()
-    if len(starts) <= MOST_CODES and _are_codes(column, starts):
-        return _of_codes(column, counted, min_count)
-    return _of_numbers(column, counted, min_count)
+@dataclass
+class Tally:
+    """All that the rule for small cells needs of a column, of one site or of a secure sum."""
+
+    kind: Literal["numbers", "codes", "text"]
+    known: Cell
+    missing: int
+    holders: int
+    mean: float = 0.0
+    variance: float = 0.0
+    closest: float = 0.0
+    """The least distance between two different values."""
+    categories: dict[str, Cell] = field(default_factory=dict)
+    """Those whose names may leave, if they are large enough."""
+    unnamed: list[int] = field(default_factory=list)
+    """The sizes of the others."""
+    least_named: int = 0
+    """The size that a category is known to have once it is named."""
+    cells: Cells | None = None
+
+    @property
+    def std(self) -> float:
+        """The sample's deviation, with n - 1."""
+        return math.sqrt(self.variance * self.known.values / max(self.known.values - 1, 1))
 
 
-def _of_text(column: Column, counted: ColumnFigures, min_count: int) -> ColumnFigures:
-    if not column.names:
-        return replace(counted, kind="text", unnamed=counted.count)
-    cells = {column.names[int(code)]: run for code, run in column.runs().items()}
-    may_leave: Collection[str] = cells
-    if not column.declared:
-        counts = {name: len(run) for name, run in cells.items()}
-        may_leave = set(shared_categories(counts, len(column.values) + column.missing))
-    figures = _with_categories(column, counted, cells, may_leave, min_count)
-    return replace(figures, kind="categories" if figures.categories else "text")
+@dataclass(frozen=True)
+class Column:
+    """The values that are not missing. A text is its position in `names`."""
+
+    values: Floats
+    missing: int = 0
+    names: Sequence[str] | None = None
+    """None for numbers, and empty where there were too many texts to remember."""
+    declared: bool = False
+    owners: Rows | None = None
+    """Whose each value is, where one person may have several."""
+    holders: int = 0
+    """How many people there are, where each may have any number of values, as with tags."""
+
+    def cell(self, chosen: NDArray[np.bool_] | slice = slice(None)) -> Cell:
+        count = len(self.values[chosen])
+        return Cell(count, count if self.owners is None else len(np.unique(self.owners[chosen])))
+
+    def count_by(self, places: Any, size: int) -> tuple[Rows, Rows]:
+        """The values and the people in each cell, from the cell of each value."""
+        firsts = slice(None) if self.owners is None else np.unique(self.owners, True)[1]
+        return np.bincount(places, minlength=size), np.bincount(places[firsts], minlength=size)
+
+    def cells(self) -> Cells:
+        """One for each different value."""
+        distinct, counts = np.unique(self.values, return_counts=True)
+        if self.owners is None:
+            return Cells(distinct, distinct, counts, counts)
+        places = distinct.searchsorted(self.values)
+        return Cells(distinct, distinct, *self.count_by(places, len(distinct)))
 
 
-def _are_codes(column: Column, starts: NDArray[np.intp]) -> bool:
-    """With so few values, the mean and the deviation could be solved for their counts."""
-    distinct = column.values[starts]
-    whole = not (distinct % 1).any()
-    if len(distinct) <= 3 or (whole and np.ptp(distinct) <= MOST_CODES):
-        return True
-    if not whole and len(distinct) > MOST_FRACTIONAL_CODES:
-        return False
-    counts = {str(value): len(run) for value, run in column.runs().items()}
-    return bool(shared_categories(counts, len(column.values)))
+@dataclass
+class _Stored:
+    pieces: list[tuple[int, range | Rows]] = field(default_factory=list)
+    """Each one's place in the file, and its samples."""
+    is_text: bool | None = None
+    codes: dict[str, int] | None = field(default_factory=dict)
+    declared: bool = True
+    several: bool = False
+    """Whether a sample has any number of values, as with tags."""
 
 
-def _of_codes(column: Column, counted: ColumnFigures, min_count: int) -> ColumnFigures:
-    cells = {repr(value + 0.0).removesuffix(".0"): run for value, run in column.runs().items()}
-    figures = replace(_with_categories(column, counted, cells, cells, min_count), kind="codes")
-    if figures.unnamed != NONE or figures.count.exact is None:
-        return figures
-    return _with_moments(column, figures)
+class ColumnStore:
+    """`sources` fills it, and each column is then read on its own.
 
+    It owns a scratch file with no name, so memory holds one column at most and no copy of the
+    samples outlives it. A column that some blocks lack is missing there.
+    """
 
-def _with_categories(
-    column: Column,
-    counted: ColumnFigures,
-    cells: Mapping[str, range],
-    may_leave: Collection[str],
-    min_count: int,
-) -> ColumnFigures:
-    named, unnamed = {}, []
-    for name in sorted(cells, key=lambda name: (natural_order(name), name)):
-        run = cells[name]
-        people = column.people(run.start, run.stop)
-        if column.holders and is_small(column.holders - people, min_count):
-            unnamed += [len(run) - 1, 1]  # the few without this tag are a small cell too
-        elif name in may_leave and people >= min_count:
-            named[name] = len(run)
+    def __init__(self) -> None:
+        self.samples = 0
+        self.labels: set[str] = set()
+        self.is_table = True
+        self._columns: dict[str, _Stored] = {}
+        self._owners: list[tuple[range, Rows]] = []
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+
+    def add(
+        self,
+        size: int,
+        block: Mapping[str, Block],
+        declared: Collection[str] = (),
+        owners: Rows | None = None,
+    ) -> None:
+        """`size` more samples. `declared` are the columns whose texts the user named as classes."""
+        samples = range(self.samples, self.samples + size)
+        self.samples += size
+        if owners is not None:
+            self._owners.append((samples, owners))
+        for name, cells in block.items():
+            self._append(name, cells, samples, name in declared)
+
+    def add_lists(self, name: str, texts: Sequence[str], lengths: Rows, declared: bool) -> None:
+        """Several texts for each of the latest samples."""
+        samples = np.repeat(np.arange(self.samples - len(lengths), self.samples), lengths)
+        self._append(name, texts, samples, declared)
+        self._columns[name].several = True
+
+    def columns(self) -> Iterator[tuple[str, Column]]:
+        return ((name, self.column(name)) for name in self._columns)
+
+    def column(self, name: str) -> Column:
+        stored = self._columns.get(name) or _Stored()
+        values = np.concatenate([np.empty(0), *(self._read(*piece) for piece in stored.pieces)])
+        known, whose, holders = ~np.isnan(values), None, 0
+        if stored.pieces and (self._owners or stored.several):
+            owners = np.arange(self.samples)
+            for samples, own in self._owners:
+                owners[samples.start : samples.stop] = own
+            whose = owners[np.concatenate([rows for _, rows in stored.pieces])][known]
+            holders = len(np.unique(owners)) if stored.several else 0
+        missing = 0 if stored.several else self.samples - int(known.sum())
+        names = list(stored.codes or ()) if stored.is_text else None
+        return Column(values[known], missing, names, stored.declared, whose, holders)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _append(self, name: str, cells: Block, samples: range | Rows, declared: bool) -> None:
+        stored = self._columns.setdefault(name, _Stored())
+        stored.declared &= declared
+        if isinstance(cells, np.ndarray):
+            values = np.where(np.abs(cells) <= 1e150, cells, np.nan).astype(np.float64)
         else:
-            unnamed.append(len(run))
-    least_named = min_count
-    if column.names and not column.declared:  # `shared_categories` asks more of a name
-        least_named = max(min_count, FEWEST_SAMPLES, min(len(cells), MANY_SAMPLES))
-    categories, rest = release_categories(named, unnamed, column.missing, min_count, least_named)
-    return replace(counted, categories=categories, unnamed=rest)
+            values = _coded(stored, cells)
+        if np.isnan(values).all():
+            return
+        is_text = not isinstance(cells, np.ndarray)
+        if stored.is_text not in (None, is_text):
+            raise FedspanError(
+                f"the column {name!r} holds numbers in one of its files and text in another. "
+                "Make them alike, or list it in Data(categorical=[...])."
+            )
+        stored.is_text = is_text
+        stored.pieces.append((self._file.tell(), samples))
+        try:
+            self._file.write(values.tobytes())
+        except OSError as error:
+            raise no_room(error.strerror) from error
+
+    def _read(self, start: int, samples: range | Rows) -> NDArray[np.float64]:
+        self._file.seek(start)
+        return np.frombuffer(self._file.read(8 * len(samples)))
 
 
-def _of_numbers(column: Column, counted: ColumnFigures, min_count: int) -> ColumnFigures:
-    values, fewest = column.values, max(min_count, FEWEST_SAMPLES)
-
-    def is_shared(start: int, stop: int) -> bool:
-        return column.people(start, stop) >= fewest
-
-    bins = histogram(values, fewest, is_shared) if is_shared(0, len(values)) else []
-    if counted.count.exact is None:
-        bins = hide_missing(bins, column.missing, min_count)
-    figures = replace(counted, kind="numbers", histogram=bins)
-    commonest = int(np.diff(column.starts(), append=len(values)).max())
-    if commonest >= min_count > len(values) - commonest:  # the mean would give the rest away
-        return figures
-    return _with_moments(column, figures)
-
-
-def _with_moments(column: Column, figures: ColumnFigures) -> ColumnFigures:
-    values = column.values
-    mean, std = float(values.mean()), float(values.std(ddof=1)) if len(values) > 1 else 0.0
-    gaps = np.diff(values[column.starts()])
-    return with_moments(figures, mean, std, closest=float(gaps.min()) if len(gaps) else 0.0)
-
-
-def with_moments(figures: ColumnFigures, mean: float, std: float, closest: float) -> ColumnFigures:
-    """`closest` is the least distance between two different values."""
-    if figures.count.exact is not None:
-        return replace(figures, mean=mean, std=std)
-    # The exact mean of whole numbers is a fraction, whose denominator is the withheld count.
-    digits = -math.ceil(math.log10(max(2 * closest / figures.count.least, 1e-200)))
-    rounding = 10.0**-digits / 2
-    return replace(figures, mean=round(mean, digits), std=round(std, digits), rounding=rounding)
+def _coded(stored: _Stored, texts: Sequence[str]) -> NDArray[np.float64]:
+    codes = stored.codes
+    if codes is None:
+        return np.array([0 if text else np.nan for text in texts], np.float64)
+    found = [codes.setdefault(text, len(codes)) if text else np.nan for text in texts]
+    if len(codes) > MOST_TEXTS and not stored.declared:
+        stored.codes = None
+    return np.array(found, np.float64)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
-from endpoint_functions.wire.replies import Limit, Samples, Text
+from pydantic import Field
 
-Number = Annotated[float, Limit(ge=-1e151, le=1e151)]
-Spread = Annotated[float, Limit(ge=0, le=1e151)]
+from endpoint_functions.wire.replies import Samples, Text
+
+Number = Annotated[float, Field(ge=-1e151, le=1e151)]
+Spread = Annotated[float, Field(ge=0, le=1e151)]
 Kind = Literal["numbers", "codes", "categories", "text", "empty", "withheld"]
 """Codes are numbers with few values. Text has no categories that may leave."""
 
@@ -58,6 +60,16 @@ class ColumnFigures:
     unnamed: Bounds = NONE
     """How many values are in none of `categories`."""
 
+    @property
+    def bins(self) -> list[Bin]:
+        """All its numbers. Those that were not placed are in a bin that is open at both ends."""
+        if self.kind == "codes":
+            codes = [Bin(float(name), float(name), size) for name, size in self.categories.items()]
+            bins = [*codes, Bin(None, None, self.unnamed)]
+        else:
+            bins = self.histogram or [Bin(None, None, self.count)]
+        return [item for item in bins if item.size != NONE]
+
 
 @dataclass(frozen=True)
 class SiteFigures:
@@ -67,3 +79,5 @@ class SiteFigures:
     """The columns that are known to be labels."""
     is_table: bool
     """Otherwise the columns are measures of its samples, such as their sizes."""
+    min_count: Samples
+    """The smallest count that may be in it."""

@@ -25,14 +25,14 @@ from endpoint_functions.data.text.dialogues import Dialogues
 from endpoint_functions.data.text.passages import Texts
 from endpoint_functions.data.text.token_files import Tokens
 from endpoint_functions.objectives.batches import inputs_and_targets
-from endpoint_functions.statistics.store import Cells, ColumnStore
+from endpoint_functions.statistics.columns import Block, ColumnStore
 
 LABEL = "label"
 MOST_FEATURES = 100
 """A vector up to this long is described feature by feature, and anything else as a whole."""
 _BLOCK = 256
 
-Block = Mapping[str, Cells]
+Measures = Mapping[str, Block]
 
 
 def add_samples(store: ColumnStore, raw: RawData, rows: Rows, owners: Rows | None) -> None:
@@ -54,7 +54,7 @@ def add_samples(store: ColumnStore, raw: RawData, rows: Rows, owners: Rows | Non
             store.add_lists(LABEL, texts, stops - starts, named)
 
 
-def _of_inputs(inputs: Field[Any], blocks: list[Rows]) -> Iterator[Block]:
+def _of_inputs(inputs: Field[Any], blocks: list[Rows]) -> Iterator[Measures]:
     if not (isinstance(inputs, UserDataset) and inputs.streams):
         yield from (_measure(inputs, block) for block in blocks)
         return
@@ -65,7 +65,7 @@ def _of_inputs(inputs: Field[Any], blocks: list[Rows]) -> Iterator[Block]:
 
 
 @singledispatch
-def _measure(field: Field[Any], rows: Rows) -> Block:
+def _measure(field: Field[Any], rows: Rows) -> Measures:
     """Its class, if it has one. Masks and episodes have no measure."""
     labels = field.labels
     if labels is None:
@@ -75,7 +75,7 @@ def _measure(field: Field[Any], rows: Rows) -> Block:
 
 @_measure.register(Images)
 @_measure.register(DetectionImages)
-def _(field: Images | DetectionImages, rows: Rows) -> Block:
+def _(field: Images | DetectionImages, rows: Rows) -> Measures:
     files = field.files if isinstance(field, DetectionImages) else field
     images = (image for batch in files.read(rows) for image in batch)
     return _columns(
@@ -91,12 +91,12 @@ def _(field: Images | DetectionImages, rows: Rows) -> Block:
 
 @_measure.register(Texts)
 @_measure.register(Transcripts)
-def _(field: Texts[Any] | Transcripts, rows: Rows) -> Block:
+def _(field: Texts[Any] | Transcripts, rows: Rows) -> Measures:
     return _columns(map(_lengths, field.read(rows)))
 
 
 @_measure.register
-def _(field: Dialogues, rows: Rows) -> Block:
+def _(field: Dialogues, rows: Rows) -> Measures:
     return _columns(
         {"turns": len(turns), **_lengths(" ".join(turn["content"] for turn in turns))}
         for turns in field.read(rows)
@@ -104,39 +104,39 @@ def _(field: Dialogues, rows: Rows) -> Block:
 
 
 @_measure.register
-def _(field: Tokens, rows: Rows) -> Block:
+def _(field: Tokens, rows: Rows) -> Measures:
     return _columns({"tokens": len(window)} for window in field.read(rows))
 
 
 @_measure.register(SoundFiles)
-def _(field: SoundFiles[Any], rows: Rows) -> Block:
+def _(field: SoundFiles[Any], rows: Rows) -> Measures:
     return _columns({"seconds": wave_length(field.paths[row]) / RATE} for row in rows.tolist())
 
 
 @_measure.register
-def _(field: Arrays, rows: Rows) -> Block:
+def _(field: Arrays, rows: Rows) -> Measures:
     step = max(1, 2**20 // math.prod(field.array.shape[1:]))
     parts = (field.array[rows[start : start + step]] for start in range(0, len(rows), step))
     return _columns(_of_numbers("input", sample) for part in parts for sample in part)
 
 
 @_measure.register
-def _(field: UserDataset, rows: Rows) -> Block:
+def _(field: UserDataset, rows: Rows) -> Measures:
     return _of_samples(field.dataset[row] for row in rows.tolist())
 
 
 @_measure.register
-def _(field: Values, rows: Rows) -> Block:
+def _(field: Values, rows: Rows) -> Measures:
     return _columns(_of_numbers(LABEL, values) for values in field.read(rows))
 
 
 @_measure.register(Tags)
 @_measure.register(Boxes)
-def _(field: Tags | Boxes, rows: Rows) -> Block:
+def _(field: Tags | Boxes, rows: Rows) -> Measures:
     return {"tags" if isinstance(field, Tags) else "boxes": field.ends[rows + 1] - field.ends[rows]}
 
 
-def _of_samples(samples: Iterable[Any]) -> Block:
+def _of_samples(samples: Iterable[Any]) -> Measures:
     return _columns(map(_of_sample, samples))
 
 
@@ -175,7 +175,7 @@ def _lengths(text: str) -> dict[str, float]:
     return {"characters": len(text), "words": len(text.split())}
 
 
-def _columns(samples: Iterable[Mapping[str, float]]) -> Block:
+def _columns(samples: Iterable[Mapping[str, float]]) -> Measures:
     listed = list(samples)
     names = dict.fromkeys(name for sample in listed for name in sample)
     return {name: np.array([sample.get(name, np.nan) for sample in listed]) for name in names}

@@ -4,61 +4,95 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.seeding import seeded_everywhere
 from endpoint_functions.data import readers
+from endpoint_functions.data.arrays.field import Arrays, row_chunks
 from endpoint_functions.data.description import Data, parts_of, recipe_of
 from endpoint_functions.data.loading import opened, source_key
 from endpoint_functions.data.samples import Rows
+from endpoint_functions.data.sources.fields import Field, RawData
 from endpoint_functions.data.sources.names import class_name, normalize_name
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.columns import Columns
+from endpoint_functions.data.targets.fields import Values
 from endpoint_functions.objectives import Objective
-from endpoint_functions.statistics.columns import figures_of
-from endpoint_functions.statistics.figures import Bounds, SiteFigures
+from endpoint_functions.statistics.columns import Block, Column, ColumnStore, Floats
 from endpoint_functions.statistics.measures import add_samples
-from endpoint_functions.statistics.store import Cells, ColumnStore
-from endpoint_functions.statistics.suppression import is_small, small
+from endpoint_functions.statistics.small_cells import figures_of, moments_of, tally_of
 from endpoint_functions.statistics.tables import blocks
-
-
-def describe_clients(
-    clients: Sequence[Data], objective: Objective, min_count: int, most_samples: int | None = None
-) -> SiteFigures:
-    with gathered(clients, objective, most_samples) as (store, is_table):
-        return site_figures(store, is_table, min_count)
 
 
 @contextmanager
 def gathered(
     clients: Sequence[Data], objective: Objective, most_samples: int | None = None
-) -> Iterator[tuple[ColumnStore, bool]]:
-    """The clients' columns, and whether all are tables'.
+) -> Iterator[ColumnStore]:
+    """The clients' columns.
 
     `most_samples` of each source that is not a table are looked at, evenly spread.
     """
     by_source: dict[object, list[Data]] = {}
     for data in clients:
         by_source.setdefault(source_key(data), []).append(data)
-    is_table = True
     with closing(ColumnStore()) as store:
         for parts in by_source.values():
             # A check has opened the source already, and need not call a data function again.
             known_other = most_samples and not _opens_as_table(parts[0], objective)
             if known_other or not _add_table(store, parts, objective):
                 _add_other(store, parts, objective, most_samples)
-                is_table = False
-        yield store, is_table
+                store.is_table = False
+        yield store
 
 
-def site_figures(store: ColumnStore, is_table: bool, min_count: int) -> SiteFigures:
-    columns = {name: figures_of(column, min_count) for name, column in store.columns()}
-    too_few = is_small(store.samples, min_count)
-    samples = small(min_count) if too_few else Bounds.exactly(store.samples)
-    return SiteFigures(samples, columns, sorted(store.labels & columns.keys()), is_table)
+def scale_as_described(
+    summary: dict[str, Any], parts: Sequence[Data], objective: Objective, min_count: int
+) -> None:
+    """Leave in a survey's summary of one source no more of each column than its description shows.
+
+    Both are of the same rows, as two answers that differ by a few would give those away.
+    """
+    source, group = opened(parts[0], objective), recipe_of(parts[0]).group
+    held = list(zip((source.train, source.test), _held(parts, objective), strict=False))
+    owners = np.concatenate([_owners(raw, group)[rows] for raw, rows in held]) if group else None
+
+    def shown(side: str, name: str) -> list[float]:
+        values = np.concatenate([_numbers(raw.fields[side], name, rows) for raw, rows in held])
+        known = ~np.isnan(values)
+        whose = None if owners is None else owners[known]
+        column = Column(values[known], int((~known).sum()), owners=whose)
+        return moments_of(figures_of(tally_of(column), min_count))
+
+    for side, field in source.train.fields.items():
+        own = summary.get(side, {})
+        scaled = own.get("moments", {}).keys() - own.get("same", {}).get("scale", {}).keys()
+        for name in scaled.intersection(_number_columns(field)):
+            own["moments"][name] = shown(side, name)
+
+
+def _number_columns(field: Field[Any]) -> Sequence[str]:
+    """Those with one number for each sample, by their names in a summary."""
+    if isinstance(field, Columns):
+        return field.numeric
+    shape = field.read(np.arange(1)).shape[1:] if isinstance(field, Arrays | Values) else ()
+    is_by_place = len(shape) == 1 and getattr(field, "groups", shape[0]) == shape[0]
+    return list(map(str, range(shape[0]))) if is_by_place else []
+
+
+def _numbers(field: Any, name: str, rows: Rows) -> Floats:
+    if isinstance(field, Columns):
+        is_blank = name not in field.numeric  # as it may be in a test split
+        return np.full(len(rows), np.nan) if is_blank else field.matrix[rows, field.position[name]]
+    chunks = row_chunks(rows, field.read(rows[:1]).size or 1)
+    return np.concatenate([np.empty(0), *(field.read(own)[:, int(name)].copy() for own in chunks)])
+
+
+def _owners(raw: RawData, group: str) -> Rows:
+    column = raw.column(group)
+    return _hashed(column.names)[column.codes]
 
 
 def _opens_as_table(data: Data, objective: Objective) -> bool:
@@ -72,11 +106,7 @@ def _add_other(
     for raw, rows in zip((source.train, source.test), _held(parts, objective), strict=False):
         if most and len(rows) > most:
             rows = rows[np.linspace(0, len(rows) - 1, most).astype(np.int64)]
-        owners = None
-        if group:
-            column = raw.column(group)
-            owners = _hashed(column.names)[column.codes]
-        add_samples(store, raw, rows, owners)
+        add_samples(store, raw, rows, _owners(raw, group) if group else None)
 
 
 def _held(parts: Sequence[Data], objective: Objective) -> list[Rows]:
@@ -137,12 +167,12 @@ def _is_whole(parts: Sequence[Data]) -> bool:
     return () in paths or any(found[split] == split.n for split in covering)
 
 
-def _take(cells: Cells, wanted: Rows) -> Cells:
+def _take(cells: Block, wanted: Rows) -> Block:
     if len(wanted) == len(cells):
         return cells
     return cells[wanted] if isinstance(cells, np.ndarray) else [cells[i] for i in wanted.tolist()]
 
 
-def _hashed(owners: Cells) -> Rows:
+def _hashed(owners: Block) -> Rows:
     """One number for each person, whichever file they are in."""
     return np.array([hash(class_name(name)) for name in owners], np.int64)

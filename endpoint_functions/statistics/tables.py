@@ -17,12 +17,12 @@ from endpoint_functions.data.tables.cells import (
 )
 from endpoint_functions.data.tables.chunk import Chunk
 from endpoint_functions.data.tables.kinds import named_columns
-from endpoint_functions.statistics.store import Cells
+from endpoint_functions.statistics.columns import Block
 
 
 def blocks(
     chunks: Iterator[Chunk], request: Request, identifiers: Collection[str]
-) -> Iterator[tuple[int, dict[str, Cells]]]:
+) -> Iterator[tuple[int, dict[str, Block]]]:
     """Each chunk's size and columns. Identifiers are text, and others go by their first cells."""
     first = next(chunks)
     ignored = set(named_columns("ignore", first, request)).difference(identifiers)
@@ -37,7 +37,7 @@ def blocks(
         if numbers is None or chunk.file != numbers.file:
             numeric = [name for name in names if is_numeric.get(name)]
             numbers = Numbers(chunk, numeric, request.option("decimal"))
-        block: dict[str, Cells] = {}
+        block: dict[str, Block] = {}
         for name in names:
             if name not in is_numeric:
                 block[name] = np.full(len(chunk.rows), np.nan)

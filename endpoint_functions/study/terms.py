@@ -171,17 +171,6 @@ class Study(Closed, frozen=True):
         digits = sha256_of(self.model_dump())[:32]
         return "-".join(digits[start : start + 4] for start in range(0, 32, 4))
 
-    @property
-    def unused_kinds(self) -> set[str]:
-        """The kinds of task that it has no need of, which a site therefore refuses."""
-        needs = {
-            "ask": self.asks,
-            "call": self.calls,
-            "ledger": self.privacy,
-            "personalize": self.personal,
-        }
-        return {kind for kind, needed in needs.items() if not needed}
-
     def reads_with_code(self, site: StudySite) -> bool:
         """The objective says what to read as the target."""
         return "name" not in self.objective or any(references([*site.data.values()]))

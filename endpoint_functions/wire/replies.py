@@ -1,36 +1,43 @@
-"""What a site answers. The site builds these, and the orchestrator checks what arrives by them."""
+"""What a site answers. The site builds these, and the orchestrator checks what arrives by them.
+
+JSON that would outgrow a request travels as a blob, which the carrier cuts into chunks: a request
+or result also has room for 7 MB of those, so little is left for the JSON itself.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
+from pydantic import BaseModel, BeforeValidator, Field
+
 from endpoint_functions.common.text import printable
-from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.messages import Count, Key, closed
 
 LONGEST_TEXT = 20_000
 MOST_NOTICES = 20
 MOST_OUTPUTS = 200
+MOST_REPLY_BYTES = 400_000
+LARGEST_REPLY_BYTES = 512 << 20
+"""Of a reply's JSON as a blob."""
 
 
-class Limit:
-    """Limits on a field, in pydantic's words. Only the orchestrator has pydantic to apply them."""
-
-    def __init__(self, **limits: Any) -> None:
-        self._limits = limits
-
-    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
-        import pydantic
-
-        rule: Any = pydantic.Field(**self._limits)
-        if source is str:  # control characters from a site could drive the user's terminal
-            rule = pydantic.AfterValidator(lambda text: printable(text, LONGEST_TEXT))
-        return handler.generate_schema(Annotated[source, rule])
+def _harmless(text: object) -> object:
+    """Control characters from a site could drive the user's terminal."""
+    return printable(text, LONGEST_TEXT) if isinstance(text, str) else text
 
 
-Text = Annotated[str, Limit()]
-Count = Annotated[int, Limit(ge=0, strict=True)]
-Samples = Annotated[int, Limit(ge=0, le=10**12, strict=True)]
-Finite = Annotated[float, Limit(allow_inf_nan=False)]
-Seconds = Annotated[float, Limit(ge=0, allow_inf_nan=False)]
+Text = Annotated[str, BeforeValidator(_harmless)]
+Samples = Annotated[int, Field(ge=0, le=10**12, strict=True)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+def overflow_blob(task: str) -> str:
+    """For a long reply. It is named as an update's blob is, at a position that no update has."""
+    return f"{task}.999999999.json"
+
+
+class ReplyModel(BaseModel, frozen=True):
+    """A part of an answer that only one reader needs."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class Hello:
     """Blobs of this run that are there already."""
     device: Text
     name: Text
-    gpus: Annotated[int, Limit(ge=0, le=1024)]
+    gpus: Annotated[int, Field(ge=0, le=1024)]
     problem: Text | None
 
 
@@ -100,7 +107,7 @@ class Spent:
     """What a private site's ledger shows for one client. No sample has a bearing on it."""
 
     client: Count
-    epsilon: Annotated[float, Limit(ge=0, allow_inf_nan=False)]
+    epsilon: Annotated[float, Field(ge=0, allow_inf_nan=False)]
     noise: Finite
     """The multiplier of its latest charge."""
 
@@ -114,6 +121,17 @@ class Output:
     text: Text
 
 
+@dataclass(frozen=True)
+class Member:
+    """A site's place in a secure sum."""
+
+    key: Key
+    peers: list[Key] | None = None
+    """The keys that a locked site's study names. It ignores any others."""
+    min_count: Count = 1
+
+
+@closed
 @dataclass
 class Reply:
     """The answer to a task. Each worker fills in one for its share, and the last merges them."""
@@ -129,34 +147,12 @@ class Reply:
     stateful: list[int] = field(default_factory=list)
     """The clients, and the site itself, for which this task wrote state."""
     failures: list[ClientFailure] = field(default_factory=list)
-    notices: Annotated[list[Text], Limit(max_length=MOST_NOTICES)] = field(default_factory=list)
-    output: Annotated[list[Output], Limit(max_length=MOST_OUTPUTS)] = field(default_factory=list)
-    counts: dict[Text, Any] = field(default_factory=dict)
-    """An objective's counts, which add up over clients and sites."""
-    value: dict[str, Any] = field(default_factory=dict)
-    """What is particular to the task's kind, such as a survey. Whoever asked checks its shape."""
+    notices: Annotated[list[Text], Field(max_length=MOST_NOTICES)] = field(default_factory=list)
+    output: Annotated[list[Output], Field(max_length=MOST_OUTPUTS)] = field(default_factory=list)
+    entries: dict[str, Any] = field(default_factory=dict)
+    """What is particular to the task's kind, which declares the type of each."""
     spent: list[Spent] = field(default_factory=list)
-
-    def to_json(self) -> Json:
-        failures = [{"client": each.client, "error": vars(each.error)} for each in self.failures]
-        return vars(self) | {
-            "updates": [dict(vars(header)) for header in self.updates],
-            "clients": [dict(vars(result)) for result in self.clients],
-            "failures": failures,
-            "output": [dict(vars(part)) for part in self.output],
-            "spent": [dict(vars(entry)) for entry in self.spent],
-        }
-
-    @staticmethod
-    def from_json(value: Json) -> "Reply":
-        """For a site to read its own replies. It checks nothing."""
-        reply = Reply(**value)
-        reply.updates = [UpdateHeader(**header) for header in value["updates"]]
-        reply.clients = [ClientResult(**result) for result in value["clients"]]
-        reply.failures = [
-            ClientFailure(each["client"], RemoteError(**each["error"]))
-            for each in value["failures"]
-        ]
-        reply.output = [Output(**part) for part in value.get("output", ())]
-        reply.spent = [Spent(**entry) for entry in value.get("spent", ())]
-        return reply
+    member: Member | None = None
+    """From a site of a secure sum, until it is given terms."""
+    masks_used: bool = False
+    """In place of a result: these masks have covered other numbers before."""

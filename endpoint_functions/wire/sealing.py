@@ -18,7 +18,7 @@ from endpoint_functions.common.bounded_json import load_bounded
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.keys import KeyPair
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Raise it when a request, an answer or the meaning of a study changes."""
 MOST_SEALED_CHARACTERS = 12_000_000
 MOST_JSON_BYTES = 2_000_000

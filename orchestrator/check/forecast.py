@@ -4,13 +4,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from endpoint_functions.wire.replies import Count
+from endpoint_functions.wire.messages import Count
+from endpoint_functions.wire.replies import ReplyModel
 from orchestrator.check.row import Row
 from orchestrator.session.session import Session
 from orchestrator.support.formatting import counted
 from orchestrator.support.privacy_text import rounded_up
 from orchestrator.training.privacy import budget_advice
-from orchestrator.transport.replies import ReplyModel
 
 Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 

@@ -13,10 +13,10 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.job.parts import Job
 from endpoint_functions.models import needs
 from endpoint_functions.objectives import Objective
-from endpoint_functions.wire.messages import Assignment, Json, Task
-from endpoint_functions.wire.replies import Count, Seconds
+from endpoint_functions.wire.messages import Assignment, Count, Json, Task, parse
+from endpoint_functions.wire.replies import ReplyModel, Seconds
+from orchestrator.check.compare_sites import compare_sites
 from orchestrator.check.forecast import Forecast, explain
-from orchestrator.check.looking import compare_sites
 from orchestrator.check.result import Check
 from orchestrator.check.row import Row
 from orchestrator.check.table import Findings
@@ -37,7 +37,6 @@ from orchestrator.training.setup import (
     store_weights,
 )
 from orchestrator.transport.caller import NOT_OPEN
-from orchestrator.transport.replies import ReplyModel, parse
 
 GATHER_SECONDS = 5.0
 """How long sites that have answered wait for the rest, so that one model serves them all."""
@@ -46,7 +45,7 @@ GATHER_SECONDS = 5.0
 class _Step(ReplyModel, frozen=True):
     seconds: Seconds
     memory: Count
-    loss: float | None
+    loss: float | None = None
     privacy: Forecast | None = None
 
 
@@ -170,7 +169,7 @@ class _Probe:
             row.leaves = data.what_leaves(
                 survey.summary,
                 counts_classes=bool(survey.labels),
-                summed=self._session.secure_sum is not None and site.spec.trains,
+                summed=site in self._session.pool.members,
             )
         if not site.spec.trains:
             row.samples, row.test_samples = (
@@ -272,12 +271,12 @@ class _Probe:
                 "a longer timeout, or lower batch_size"
             )
         reply = exchange.answer()
-        step = parse(_Step, reply.value)
+        step = parse(_Step, exchange.entries)
         row.step_seconds, row.peak_bytes = step.seconds, step.memory
         row.warnings += reply.notices
         if step.privacy:
             explain(step.privacy, row, self._session)
-        if step.loss is not None and not math.isfinite(step.loss):
+        if step.loss is not None:
             raise FedspanError(
                 f"the first step's loss is {step.loss}. Look for NaN or infinity in its data, and "
                 "check the objective"

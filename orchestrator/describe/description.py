@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from endpoint_functions.statistics.figures import SiteFigures
-from orchestrator.describe.columns import by_column
 from orchestrator.describe.distribution import total
 from orchestrator.describe.grid import aligned
-from orchestrator.describe.summary import Summary
+from orchestrator.describe.summary import Summary, by_column
 from orchestrator.describe.table import WITHHELD, Cell, Line, lines_of, written
 from orchestrator.describe.warnings import warnings_of
 from orchestrator.views.names import short_names
@@ -28,17 +27,21 @@ class Description:
     deviation and quantiles can be from the true ones. `warnings` name what differs between sites.
     """
 
-    def __init__(self, sites: Mapping[str, SiteFigures], min_count: int) -> None:
-        self._samples = {site: figures.samples for site, figures in sites.items()}
-        self._columns, self._min_count = by_column(sites), min_count
+    def __init__(self, sites: Mapping[str, SiteFigures], pool: SiteFigures | None = None) -> None:
+        """With the `pool` of a secure sum, the sites' own figures are only outlines."""
+        known = {"all sites together": pool} if pool else sites
+        self._samples = {site: figures.samples for site, figures in known.items()}
+        self._sites, self._columns = [] if pool else list(sites), by_column(known)
+        self._min_count = max(figures.min_count for figures in known.values())
         self.rows: list[dict[str, Any]] = []
         self.errors: list[dict[str, Any]] = []
         for column in self._columns:
-            for site, summary in [*column.sites.items(), (None, column.pooled)]:
+            for site, summary in [*(() if pool else column.sites.items()), (None, column.pooled)]:
                 key = {"site": site, "column": column.name}
                 self.rows.append(key | _row(summary))
                 self.errors.append(key | _estimated(summary, "error"))
-        self.warnings = warnings_of(self._columns)
+        self.warnings = warnings_of(by_column(sites)) if pool else []
+        self.warnings += warnings_of(self._columns)
 
     def __repr__(self) -> str:
         headings, lines = self._table()
@@ -58,7 +61,7 @@ class Description:
         return render("description.html", headings=headings, lines=lines, **values)
 
     def _table(self) -> tuple[list[str], list[Line]]:
-        sites = list(self._samples)[:MOST_SITES_SHOWN]
+        sites = self._sites[:MOST_SITES_SHOWN]
         sizes = [*(self._samples[site] for site in sites), total(self._samples.values())]
         lines = [Line("samples", [Cell(written(size)) for size in sizes], starts_block=True)]
         for column in self._columns[:MOST_COLUMNS_SHOWN]:
@@ -67,10 +70,12 @@ class Description:
 
     def _notes(self) -> list[str]:
         notes = [
-            f"Counts below {self._min_count} stay at their sites, with the figures that would give "
-            f"them away: a range or {WITHHELD} stands for those.",
-            "Medians and quartiles are read from histograms. In Python, `.errors` bounds them.",
+            f"Counts below {self._min_count} are withheld, with the figures that would give them "
+            f"away: a range or {WITHHELD} stands for those.",
+            "Medians and quartiles are read from histograms, so some are ranges.",
         ]
+        if not self._sites:
+            notes.append("These figures come from a secure sum over the sites that train.")
         if len(self._columns) > MOST_COLUMNS_SHOWN or len(self._samples) > MOST_SITES_SHOWN:
             notes.append(
                 f"At most {MOST_COLUMNS_SHOWN} columns and {MOST_SITES_SHOWN} sites are shown. "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoint_functions.statistics.figures import NONE, Bin, Bounds, ColumnFigures
+from endpoint_functions.statistics.figures import Bin, Bounds
 
 _SHARPNESS = 1e-9
 
@@ -16,21 +16,13 @@ class Estimate(NamedTuple):
     value: float
     error: float = 0.0
     """The true figure is at most this far away."""
+    within: tuple[float, float] | None = None
+    """Where the true figure lies, if more is known of that than `error` says."""
 
 
 def total(counts: Iterable[Bounds]) -> Bounds:
     listed = list(counts)
     return Bounds(sum(count.least for count in listed), sum(count.most for count in listed))
-
-
-def bins_of(column: ColumnFigures) -> list[Bin]:
-    """All its values. Those that the site did not place are in a bin that is open at both ends."""
-    if column.kind == "codes":
-        codes = [Bin(float(name), float(name), size) for name, size in column.categories.items()]
-        bins = [*codes, Bin(None, None, column.unnamed)]
-    else:
-        bins = column.histogram or [Bin(None, None, column.count)]
-    return [item for item in bins if item.size != NONE]
 
 
 class Distribution:
@@ -49,8 +41,8 @@ class Distribution:
         """As `numpy.quantile` defines it. None where an open bin may hold it."""
         if not self._least.sum():
             return None
-        low = _reached(self._lows, self._most, math.floor(share * (self._least.sum() - 1)))
-        high = _reached(self._highs, self._least, math.ceil(share * (self._most.sum() - 1)))
+        low = _reached(self._lows, self._most, share * (self._least.sum() - 1))
+        high = _reached(self._highs, self._least, share * (self._most.sum() - 1))
         if not (math.isfinite(low) and math.isfinite(high)):
             return None
         if low == high:
@@ -59,7 +51,11 @@ class Distribution:
         value = float(
             np.interp(share, self.share_up_to(points) + _SHARPNESS * points.argsort(), points)
         )
-        return Estimate(value, max(value - low, high - value))
+        return Estimate(value, max(value - low, high - value), (low, high))
+
+    def closed(self) -> "Distribution":
+        """Without the open bins, whose values could be anywhere beyond their edge."""
+        return Distribution(item for item in self.bins if None not in item[:2])
 
     def share_up_to(self, points: NDArray[np.float64]) -> NDArray[np.float64]:
         """An open bin counts at its one edge, and a bin with no edge is left out."""
@@ -92,8 +88,9 @@ class Distribution:
         return Bin(low, high, total(self.bins[place].size for place in places))
 
 
-def _reached(edges: NDArray[np.float64], sizes: NDArray[np.float64], rank: int) -> float:
-    """The first edge by which more than `rank` values have been counted."""
+def _reached(edges: NDArray[np.float64], sizes: NDArray[np.float64], rank: float) -> float:
+    """The value of that rank, were each bin's values at its edge. Between two ranks, in between."""
     order = edges.argsort()
-    place = int(np.searchsorted(sizes[order].cumsum(), rank, side="right"))
-    return float(edges[order][place]) if place < len(edges) else math.inf
+    places = sizes[order].cumsum().searchsorted([math.floor(rank), math.ceil(rank)], "right")
+    below, above = np.append(edges[order], math.inf)[places].tolist()
+    return float(below if below == above else below + (above - below) * float(rank % 1))

@@ -1,13 +1,20 @@
 """A column's figures for one site or for the pool, from what the sites released and no more."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from endpoint_functions.data.sources.names import natural_order
-from endpoint_functions.statistics.figures import NONE, Bin, Bounds, ColumnFigures, Kind
-from orchestrator.describe.distribution import Distribution, Estimate, bins_of, total
+from endpoint_functions.statistics.figures import (
+    NONE,
+    Bin,
+    Bounds,
+    ColumnFigures,
+    Kind,
+    SiteFigures,
+)
+from orchestrator.describe.distribution import Distribution, Estimate, total
 
 SHARES = (0.05, 0.25, 0.5, 0.75, 0.95)
 
@@ -57,7 +64,7 @@ class Summary:
     @cached_property
     def distribution(self) -> Distribution:
         parts = self.parts if self.is_numeric else ()
-        return Distribution(item for part in parts for item in bins_of(part))
+        return Distribution(item for part in parts for item in part.bins)
 
     @cached_property
     def histogram(self) -> list[Bin]:
@@ -116,3 +123,33 @@ def _squares(count: float, std: float, gap: float) -> float:
 
 def _unnamed(part: ColumnFigures) -> Bounds:
     return part.unnamed if part.kind in ("codes", "categories") else part.count
+
+
+@dataclass(frozen=True)
+class ColumnAtSites:
+    name: str
+    sites: dict[str, Summary]
+    pooled: Summary
+    lacking: list[str]
+    """The sites that have no such column. All their samples count as missing."""
+    is_label: bool
+    in_table: bool
+
+
+def by_column(sites: Mapping[str, SiteFigures]) -> list[ColumnAtSites]:
+    columns, in_table = [], all(figures.is_table for figures in sites.values())
+    for name in dict.fromkeys(name for figures in sites.values() for name in figures.columns):
+        parts = {
+            site: figures.columns.get(name) or ColumnFigures("empty", NONE, figures.samples)
+            for site, figures in sites.items()
+        }
+        column = ColumnAtSites(
+            name,
+            sites={site: Summary([part]) for site, part in parts.items()},
+            pooled=Summary(list(parts.values())),
+            lacking=[site for site, figures in sites.items() if name not in figures.columns],
+            is_label=any(name in figures.labels for figures in sites.values()),
+            in_table=in_table,
+        )
+        columns.append(column)
+    return columns

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from endpoint_functions.statistics.figures import NONE, Bounds
-from orchestrator.describe.columns import ColumnAtSites
 from orchestrator.describe.distribution import Estimate
-from orchestrator.describe.summary import Summary
+from orchestrator.describe.summary import ColumnAtSites, Summary
 
 MOST_CATEGORIES = 12
 BARS = 24
@@ -23,7 +22,6 @@ class Cell:
     """Drawn as a bar under the text."""
     bars: Sequence[float] = ()
     """A histogram's heights, from 0 to 1, over an axis that the whole line shares."""
-    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,7 @@ def _numbers(summaries: Sequence[Summary]) -> Iterator[Line]:
         points = np.linspace(edges[0], edges[-1], BARS + 1)[1:]
         cells = []
         for own in summaries:
-            shares = np.diff(own.distribution.share_up_to(points), prepend=0)
+            shares = np.diff(own.distribution.closed().share_up_to(points), prepend=0)
             cells.append(Cell(bars=(shares / shares.max()).tolist() if shares.any() else ()))
         yield Line("histogram", cells, axis=(f"{edges[0]:g}", f"{edges[-1]:g}"))
 
@@ -104,9 +102,23 @@ def _estimates(form: str, estimates: Sequence[Estimate | None], summary: Summary
     scale = scale or max(abs(estimate.value) for estimate in known)
     decimals = max(0, 1 - math.floor(math.log10(scale / 3))) if scale else 0
 
-    def number(value: float) -> str:
-        return f"{value:,.{decimals}f}" if decimals < 7 and abs(value) < 1e12 else f"{value:.4g}"
+    texts = (_true_digits(estimate, decimals) if estimate else WITHHELD for estimate in estimates)
+    return Cell(form.format(*texts))
 
-    error = max(estimate.error for estimate in known)
-    texts = (number(estimate.value) if estimate else WITHHELD for estimate in estimates)
-    return Cell(form.format(*texts), note=f"within {error:.2g}" if error else "")
+
+def _true_digits(estimate: Estimate, decimals: int) -> str:
+    """Digits that hold wherever the true figure lies: these, one fewer, or else a range."""
+    value, error, within = estimate
+    low, high = within or (value - error, value + error)
+
+    def number(value: float, decimals: int) -> str:
+        return f"{value:z,.{decimals}f}" if decimals < 7 and abs(value) < 1e12 else f"{value:.4g}"
+
+    for fewer in (decimals, max(decimals - 1, 0)):
+        if number(low, fewer) == number(high, fewer):
+            return number(low, fewer)
+    ends = math.floor(low * 10**decimals + 1e-6), math.ceil(high * 10**decimals - 1e-6)
+    whole = decimals and not any(end % 10**decimals for end in ends)
+    return ("-" if low >= 0 else " to ").join(
+        number(end / 10**decimals, 0 if whole else decimals) for end in ends
+    )

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from endpoint_functions.data.sources.names import normalize_name
-from orchestrator.describe.columns import ColumnAtSites
 from orchestrator.describe.distribution import Distribution, total
-from orchestrator.describe.summary import Summary
+from orchestrator.describe.summary import ColumnAtSites, Summary
 from orchestrator.support.formatting import first_few
 
 MOST_NAMED = 5

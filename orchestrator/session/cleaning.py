@@ -12,8 +12,8 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.locks import LockBusyError
 from endpoint_functions.site.workspace import Workspace
 from endpoint_functions.train.settings import Training
-from endpoint_functions.wire.messages import Json, Task
-from endpoint_functions.wire.replies import Count
+from endpoint_functions.wire.messages import Count, Json, Task, parse
+from endpoint_functions.wire.replies import ReplyModel
 from orchestrator.session.exchange import AbsentError, Exchange
 from orchestrator.session.placement import stored_sites
 from orchestrator.session.session import OFFLINE_SECONDS, Session
@@ -23,7 +23,6 @@ from orchestrator.storage.files import BLOBS, read_checkpoint, read_info
 from orchestrator.storage.liveness import folder_lock
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.connecting import open_channel
-from orchestrator.transport.replies import ReplyModel, parse
 from orchestrator.transport.site_spec import SiteSpec
 
 
@@ -112,7 +111,7 @@ def _check_in_reach(facts: Json, run: str) -> None:
 
 def _freed(exchange: Exchange) -> int | FedspanError:
     try:
-        return parse(_Cleared, exchange.answer().value).freed
+        return parse(_Cleared, exchange.answer().entries).freed
     except AbsentError:
         seconds, retries = exchange.task.deadline, exchange.stats.retries
         queued = f"no worker answered within {seconds:g} s. Its job may be queued: run again"

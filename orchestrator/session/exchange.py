@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from endpoint_functions.common.errors import BadReplyError, FedspanError
+from endpoint_functions.entries import Entry
 from endpoint_functions.privacy.accountant import BudgetSpentError
-from endpoint_functions.secure.terms import is_summed
-from endpoint_functions.train.measure import Counts, add_counts
-from endpoint_functions.wire.counts import by_prefix
+from endpoint_functions.site.tasks import KINDS
 from endpoint_functions.wire.mean import Update, check_tensors
 from endpoint_functions.wire.messages import Task
 from endpoint_functions.wire.patch import read_patch
@@ -23,6 +23,8 @@ from orchestrator.storage.blobs import BlobStore
 from orchestrator.transport.caller import TransferStats
 from orchestrator.transport.channel import UnreachableError
 from orchestrator.transport.site_errors import SiteError, site_error, with_site_prefix
+
+_CLEARED = {"freed": Entry("how much space was freed")}
 
 
 class AbsentError(SiteError):
@@ -55,7 +57,8 @@ class Exchange:
     """By the client's position in the task. A mean over clients has position 0."""
     result: Tensors | None = None
     """The file that a task with a `result_limit` sent. Whoever asked checks what it holds."""
-    counts: Counts = field(default_factory=dict)
+    entries: dict[str, Any] = field(default_factory=dict)
+    """Each as its type reads it."""
     failures: dict[int, SiteError] = field(default_factory=dict)
     """By client. When the whole task fails, its clients share `error`."""
     error: SiteError | None = None
@@ -70,7 +73,7 @@ class Exchange:
 
     @property
     def updated_clients(self) -> list[int]:
-        if is_summed(self.task):
+        if self.task.terms:
             return self.task.clients if self.reply and self.result is not None else []
         return [client for update in self.updates.values() for client in update.clients]
 
@@ -94,7 +97,7 @@ class Exchange:
             self.error = OfflineError(f"{who}: {error}")
         else:
             self.error = error if isinstance(error, AbsentError) else with_site_prefix(who, error)
-        self.reply, self.updates, self.counts = None, {}, {}
+        self.reply, self.updates, self.entries = None, {}, {}
         self.failures = dict.fromkeys(self.task.clients, self.error)
 
     def open_reply(self, store: BlobStore) -> None:
@@ -108,7 +111,10 @@ class Exchange:
         self.site.note_spent(reply.spent)  # a reply that is refused was paid for all the same
         try:
             self._check_clients(reply)
-            self.counts = _checked_counts(reply)
+            declared = _CLEARED if self.task.kind == "clear" else KINDS[self.task.kind].entries
+            if not reply.entries.keys() <= declared.keys():
+                raise BadReplyError("it holds entries that were not asked for")
+            self.entries = {name: declared[name].read(sent) for name, sent in reply.entries.items()}
             for header in reply.updates:
                 self.updates[header.position] = self._read_update(header, folder, store)
             name = self.task.reply_blob(0, "result")
@@ -138,7 +144,7 @@ class Exchange:
         named = answered + Counter(failure.client for failure in reply.failures)
         if named - asked or not {*asked, self.site.owner}.issuperset(reply.stateful):
             raise BadReplyError("it speaks for clients that were not asked")
-        if is_summed(self.task) and self.task.sends and reply.blobs:
+        if self.task.terms and self.task.sends and reply.blobs:
             if answered != asked:
                 raise BadReplyError("its sum does not cover the clients that were asked")
             self._check_samples(replace(reply, updates=[]))
@@ -193,14 +199,3 @@ class Exchange:
 def share_names(tasks: Iterable[Task]) -> tuple[str, ...]:
     """For `Task.after`."""
     return tuple(f"{task.id}.{share}" for task in tasks for share in range(len(task.shares)))
-
-
-def _checked_counts(reply: Reply) -> Counts:
-    try:
-        counts = add_counts([reply.counts])
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise BadReplyError("its evaluation counts are not numbers") from error
-    for part in by_prefix(counts).values():
-        if not all(name in part and not part[name].ndim for name in ("loss", "count")):
-            raise BadReplyError("its evaluation counts lack a 'loss' and a 'count'")
-    return counts

@@ -5,14 +5,35 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from endpoint_functions.common.errors import BadReplyError
 from endpoint_functions.train.settings import Training
 from endpoint_functions.wire.messages import Assignment
-from endpoint_functions.wire.replies import Hello, Spent
+from endpoint_functions.wire.replies import Hello, Member, ReplyModel, Samples, Spent, Text
 from orchestrator.support.progress import SiteStatus
-from orchestrator.transport.replies import Survey
 from orchestrator.transport.site_spec import SiteSpec
 from orchestrator.transport.transport import Transport
+
+
+class Survey(ReplyModel, frozen=True):
+    train: list[Samples]
+    test: list[Samples]
+    summary: dict[str, Any]
+    labels: list[dict[Text, Samples]]
+    guesses: list[str]
+    validation: list[Samples] = Field(default_factory=list)
+    fingerprints: dict[
+        Annotated[str, Field(pattern=r"^\d{1,9}$")], Annotated[str, Field(pattern=r"^\w+:\w{16}$")]
+    ] = Field(default_factory=dict)
+    """Of each source, by the position of the first client that reads it."""
+
+    def check_lists(self, clients: int) -> None:
+        optional = {len(self.labels), len(self.validation)}
+        if not (len(self.train) == len(self.test) == clients and optional <= {0, clients}):
+            raise BadReplyError("its survey does not list its clients")
 
 
 @dataclass(eq=False)
@@ -30,6 +51,8 @@ class SiteSession:
     """Between how many workers a task is shared. It decides the last bits of a mean."""
     survey: Survey | None = None
     """None until it has answered the survey, which a site that joins late never does."""
+    member: Member | None = None
+    """Its place in a secure sum, from its first reply."""
     maybe_busy: bool = False
     """Whether it may still be at a task that was given up."""
     spent: dict[int, float] = field(default_factory=dict)

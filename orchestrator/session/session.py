@@ -15,26 +15,34 @@ from queue import Empty, SimpleQueue
 from endpoint_functions.common.errors import BadReplyError
 from endpoint_functions.common.hashing import digest
 from endpoint_functions.privacy.settings import Plan, Privacy
-from endpoint_functions.secure.terms import is_summed
 from endpoint_functions.train.settings import Training, overridden
-from endpoint_functions.wire import overflow
-from endpoint_functions.wire.messages import Assignment, Task, round_of, shares_to_json, stamped
+from endpoint_functions.wire.messages import (
+    WANTED,
+    Assignment,
+    Task,
+    parse,
+    round_of,
+    shares_to_json,
+    stamped,
+)
 from endpoint_functions.wire.roles import TensorRoles, reply_layouts
 from endpoint_functions.wire.tensors import Layout
 from orchestrator.session.exchange import Exchange
 from orchestrator.session.logs import save_output
-from orchestrator.session.roster import Roster, SiteSession
-from orchestrator.session.secure_sum import SecureSum
+from orchestrator.session.masked_pool import MaskedPool
+from orchestrator.session.pool import Pool
+from orchestrator.session.roster import Roster, SiteSession, Survey
 from orchestrator.storage.blobs import BlobStore
 from orchestrator.support.progress import SiteStatus
 from orchestrator.transport.caller import TransferStats
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.connecting import local_workers, open_transport
 from orchestrator.transport.event_loop import EventLoopThread
-from orchestrator.transport.replies import Survey, parse
 from orchestrator.transport.site_spec import SiteSpec
 
 TICK_SECONDS = 0.2
+MOST_ASSIGNMENTS = 2000
+"""In a task's own JSON. Any more are in the blob that its setup names as "shares"."""
 OFFLINE_SECONDS = 20.0
 """How long a first greeting is retried. A cold endpoint can seem offline for a moment."""
 CLEAR_SECONDS = 10.0
@@ -58,6 +66,8 @@ class Session:
         folder: Path,
         store: BlobStore,
         training: Training,
+        secure_sum: bool = False,
+        summed_groups: Collection[str] = (),
         statuses: Mapping[str, SiteStatus] | None = None,
         tick: Callable[[], None] = lambda: None,
     ) -> None:
@@ -73,13 +83,14 @@ class Session:
         self._arrivals: SimpleQueue[Exchange] = SimpleQueue()
         self._next_tick = 0.0
         self.revision: int | str = 0
-        """Stands for the changes to the run's settings. No reply under another is used again."""
+        """Stands for the changes to the run's settings. Task ids follow from it."""
         self.roles: TensorRoles | None = None
         self.privacy: Privacy | None = None
         """With its plan, it goes into the setup of every site that trains."""
         self.privacy_plan: Plan | None = None
-        self.secure_sum: SecureSum | None = None
-        """If it is set before the sites get their setup, they answer only through it."""
+        self.summed_groups = summed_groups
+        """Those of an update that add up, and are not averaged."""
+        self.surveys: dict[SiteSession, Exchange] = {}
         self._longest_answer = 0.0
         self._events = EventLoopThread()
         self._folder = folder
@@ -105,6 +116,7 @@ class Session:
             )
             members.append(site)
         self.sites = Roster(members)
+        self.pool = MaskedPool(self) if secure_sum else Pool(self)
         self.all_local = all(spec.is_local for spec, _ in sites)
         self._setup: dict[SiteSession, dict[str, str]] = {site: {} for site in members}
         self._by_site: dict[SiteSession, list[Exchange]] = {site: [] for site in members}
@@ -152,8 +164,7 @@ class Session:
 
         A site that cannot be reached is tried for `offline_seconds`, within the task's deadline.
         """
-        if self.secure_sum:
-            task, work = self.secure_sum.completed(site, task, work, self.roles)
+        task, work = self.pool.prepared(site, task, work)
         task = replace(
             task,
             launch=self.launch,
@@ -161,7 +172,7 @@ class Session:
             shares=site.share_out(work),
             raw=site.spec.is_local and not task.compression,
         )
-        if len(work) > overflow.MOST_ASSIGNMENTS:
+        if len(work) > MOST_ASSIGNMENTS:
             name = self.store.put_bytes(
                 stamped(task.round, "shares"),
                 json.dumps({"shares": shares_to_json(task.shares)}).encode(),
@@ -172,7 +183,7 @@ class Session:
             id=_identity(task, site, self.revision),
             oldest_needed_round=self._oldest_needed_round(site, task),
         )
-        layouts = {} if is_summed(task) else reply_layouts(task.sends, self.roles)
+        layouts = {} if task.terms else reply_layouts(task.sends, self.roles)
         stats = TransferStats(give_up=time.monotonic() + offline_seconds)
         limit = _update_limit(layouts) * (len(work) if task.single else 1) + task.result_limit
         delivery = site.transport.deliver(task, stats, limit=limit, workers=site.workers)
@@ -203,9 +214,9 @@ class Session:
             if exchange:
                 self.drop(exchange)
                 exchange.open_reply(self.store)
-                if self.secure_sum:
-                    self.secure_sum.take_identity(exchange)
-                if exchange.task.kind == "survey" and not is_summed(exchange.task):
+                if exchange.reply and exchange.reply.member:
+                    exchange.site.member = exchange.reply.member
+                if exchange.task.kind == "survey" and not exchange.task.terms:
                     self._take_survey(exchange)
                 save_output(self._folder, exchange)
                 return exchange
@@ -297,12 +308,12 @@ class Session:
         if exchange.reply is None or hello is None:
             return
         try:
-            survey = parse(Survey, exchange.reply.value)
+            survey = parse(Survey, exchange.entries | {"guesses": exchange.reply.notices})
             survey.check_lists(len(site.clients))
         except BadReplyError as error:
             exchange.fail(error)
             return
-        site.survey = survey
+        site.survey, self.surveys[site] = survey, exchange
         self.expect_data(site, survey.fingerprints)
         if hello.gpus and hello.device.startswith("cuda") and site.spec.workers is None:
             one_for_each_gpu = site.spec.is_local and site.training.processes == 1
@@ -341,4 +352,6 @@ def _identity(task: Task, site: SiteSession, revision: int | str) -> str:
     shares = [[(a.client, a.turn, a.state, a.groups) for a in share] for share in task.shares]
     residual = task.residual and task.residual.state
     asked = (task.kind, task.arguments, task.options, task.sends, task.single, task.raw)
-    return stamped(task.round, digest(site.index, revision, asked, task.groups, shares, residual))
+    masked = [vars(task.terms), task.setup.get(WANTED)] if task.terms else []
+    named = digest(site.index, revision, asked, task.groups, shares, residual, *masked)
+    return stamped(task.round, named)

@@ -19,7 +19,7 @@ from endpoint_functions.wire.messages import Json
 from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.schedules.base import Schedule
 from orchestrator.site import Site, spec_of
-from orchestrator.training import lookahead, pooling, summable
+from orchestrator.training import lookahead, pooling, secure_sum
 from orchestrator.training.privacy import check_algorithm, check_settings, planned_fits, with_unit
 from orchestrator.transport.site_spec import SiteSpec
 
@@ -108,7 +108,7 @@ class RunConfig:
             raise FedspanError("every site has role='test', so none would train. Use evaluate")
         _check_client_names(specs)
         if self.secure_sum:
-            summable.check(specs, algorithm, self.schedule, self.compression)
+            secure_sum.check(specs, algorithm, self.schedule, self.compression)
         pooling.check(algorithm, specs)
         tested_apart = [f"site {site.name!r}" for site in specs if not site.trains]
         if tested_apart and not algorithm.has_global_model:

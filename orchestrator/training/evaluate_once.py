@@ -10,7 +10,7 @@ from endpoint_functions.wire.messages import Assignment, Json, Task
 from orchestrator.results.model_building import make_job
 from orchestrator.schedules.base import TWELVE_HOURS
 from orchestrator.session.session import Session
-from orchestrator.training.evaluation import CPU, await_evaluation
+from orchestrator.training.evaluation import CPU, pool_counts
 from orchestrator.training.setup import install_job, schema_to_evaluate, send_surveys, store_weights
 from orchestrator.transport.site_errors import failure_of
 
@@ -30,8 +30,7 @@ def evaluate_models(
         raise FedspanError(f"there is no part {on!r} to evaluate on. {suggestion(on, _IF_NONE)}")
     for survey in session.as_ended(send_surveys(session, objective, TWELVE_HOURS)):
         survey.answer()
-    if session.secure_sum:
-        session.secure_sum.check_sites()
+    session.pool.check_sites()
     return {
         name: _evaluate(session, model, objective, on, str(number))
         for number, (name, model) in enumerate(models.items())
@@ -40,12 +39,13 @@ def evaluate_models(
 
 def _evaluate(session: Session, model: Any, objective: Objective, on: str, suffix: str) -> Json:
     parts = {site: "all" if site.spec.role == "test" else on for site in session.sites}
-    holders = [site for site in session.sites if site.clients_with(parts[site])]
+    holders = [
+        site
+        for site in session.sites
+        if any(other.clients_with(parts[other]) for other in session.pool.together_with(site))
+    ]
     if not holders:
         raise FedspanError(_IF_NONE[on])
-    summed = session.secure_sum.sites if session.secure_sum else []
-    if any(site in holders for site in summed):  # a sum needs those with nothing to measure too
-        holders = [site for site in session.sites if site in holders or site in summed]
     schema = schema_to_evaluate(session, objective, model)
     job = make_job(model, schema, objective)
     weights, frozen = store_weights(job, session.store, suffix)
@@ -61,14 +61,12 @@ def _evaluate(session: Session, model: Any, objective: Objective, on: str, suffi
         )
         tasks.append((site, task, [Assignment(client) for client in site.clients_with(part)]))
     sent = [session.send(*task) for task in tasks]
-    evaluation = await_evaluation(session, prepared(objective, schema, CPU), sent)
+    evaluation = pool_counts(prepared(objective, schema, CPU), session.pool.totals(sent))
     session.store.keep_only(session.blobs_in_use())
     if failures := evaluation.failures:
         raise failure_of("the evaluation failed", failures)
     rows = []
     for site, metrics in evaluation.by_site.items():
-        if site in summed:
-            continue
         role = {"role": "test"} if site.spec.role == "test" else {}
-        rows.append({"site": site.name, **role, **metrics})
+        rows += [{"site": site.name, **role, **metrics}] if metrics else []
     return {**evaluation.metrics, "sites": rows}

@@ -17,20 +17,17 @@ from endpoint_functions.job.parts import Job
 from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.base import prepared
 from endpoint_functions.objectives.whole_client import metrics_of
-from endpoint_functions.secure.counts import decode_counts
-from endpoint_functions.secure.terms import is_summed
 from endpoint_functions.train.measure import Counts, add_counts, measure
 from endpoint_functions.train.replica import Replica
 from endpoint_functions.train.settings import Training
-from endpoint_functions.wire.counts import by_prefix
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.algorithms.base import Groups
 from orchestrator.results.model_building import own_copy
 from orchestrator.session.exchange import AbsentError, Exchange
+from orchestrator.session.pool import Totals
 from orchestrator.session.roster import SiteSession
 from orchestrator.session.session import Session
-from orchestrator.session.summing import add_up, reading_totals
 from orchestrator.storage.state import State
 from orchestrator.support.progress import log
 from orchestrator.support.threads import torch_threads
@@ -77,10 +74,9 @@ class Evaluator:
         if config.test:
             self._central = CentralTest(config.test, job, frozen, config.objective, config.training)
         parts = {site: self._parts_at(site) for site in session.sites}
-        if session.secure_sum:  # a sum needs them all, also those with nothing to measure
-            summed = session.secure_sum.sites
-            at_any = {prefix: part for site in summed for prefix, part in parts[site].items()}
-            parts |= dict.fromkeys(summed, at_any)
+        for site in session.sites:  # those that answer as one all get the task of any
+            for other in session.pool.together_with(site):
+                parts[site] = parts[other] | parts[site]
         self._parts = {site: own for site, own in parts.items() if own}
         prefixes = {p for site, own in parts.items() if site.spec.role != "test" for p in own}
         if not config.evaluate_every or not (prefixes or config.test):
@@ -109,7 +105,7 @@ class Evaluator:
     def catch_up(self, last: OpenRound, state: State) -> None:
         """After an early stop, get the clients' own metrics that the last round would have."""
         exchanges = self._send(last, state, is_last=True)
-        evaluation = pool_counts(self._objective, list(self._session.as_ended(exchanges)))
+        evaluation = pool_counts(self._objective, self._session.pool.totals(exchanges))
         self.client_metrics |= evaluation.by_client
 
     def _send(self, current: OpenRound, state: State, *, is_last: bool) -> list[Exchange]:
@@ -124,7 +120,7 @@ class Evaluator:
             work = [current.assign(client, groups=groups) for client in clients]
             # Only the latest metrics of each client are kept, and with many they cost the most.
             totals_only = len(clients) > ALWAYS_LISTED and not is_last
-            self.is_behind |= totals_only and not self._session.secure_sum
+            self.is_behind |= totals_only and site not in self._session.pool.members
             arguments = {"parts": parts, "totals_only": totals_only, "global_model": is_test_site}
             task = replace(task, arguments=arguments)
             exchanges.append(self._session.send(site, task, work))
@@ -132,9 +128,8 @@ class Evaluator:
 
     def finish(self, current: OpenRound, state: State, exchanges: list[Exchange]) -> Evaluation:
         """Wait for what `send` started, and add what is measured here or was during training."""
-        counted = [exchange for exchange in current.ended if exchange.staleness is not None]
-        counted.sort(key=lambda exchange: exchange.task.clients)
-        metrics = pool_counts(self._objective, counted, "local", current.summed_counts).metrics
+        counted = sorted(current.counted, key=lambda totals: totals.exchanges[0].task.clients)
+        metrics = pool_counts(self._objective, counted).metrics
         if not self._config.evaluates(current.round):
             return Evaluation(metrics=metrics)
         if self._central:
@@ -144,7 +139,7 @@ class Evaluator:
         return evaluation
 
     def _from_sites(self, current: OpenRound, exchanges: list[Exchange]) -> Evaluation:
-        evaluation = await_evaluation(self._session, self._objective, exchanges)
+        evaluation = pool_counts(self._objective, self._session.pool.totals(exchanges))
         exchanges = list(evaluation.exchanges)
         for exchange in exchanges:
             if not all(isinstance(error, AbsentError) for error in exchange.failures.values()):
@@ -189,63 +184,37 @@ class Evaluator:
         return deadlines
 
 
-def await_evaluation(
-    session: Session, objective: Objective, exchanges: Sequence[Exchange]
-) -> Evaluation:
-    summed = [exchange for exchange in exchanges if is_summed(exchange.task)]
-    apart = [exchange for exchange in exchanges if exchange not in summed]
-    for _ in session.as_ended(apart):
-        pass
-    if not summed:
-        return pool_counts(objective, apart)
-    found = add_up(session, summed)
-    evaluation = pool_counts(objective, apart)
-    evaluation.exchanges = [*found.abandoned, *found.exchanges, *apart]
-    if found.totals is not None:
-        with reading_totals():
-            evaluation.metrics = _metrics(objective, decode_counts(found.totals), "test")
-        # They were reached, and have no metrics of their own.
-        evaluation.by_site |= {exchange.site: {} for exchange in found.exchanges}
-    return evaluation
-
-
-def pool_counts(
-    objective: Objective,
-    exchanges: Sequence[Exchange],
-    test_prefix: str = "test",
-    summed: Counts | None = None,
-) -> Evaluation:
-    """Counts come from sites, so those that the objective cannot use are that site's failure."""
-    total = summed or {}
-    evaluation = Evaluation(exchanges)
-    for exchange in exchanges:
-        if exchange.reply is None or not exchange.counts:
-            continue
-        site = exchange.site
+def pool_counts(objective: Objective, found: Sequence[Totals]) -> Evaluation:
+    """Counts come from sites, so those that the objective cannot use are those sites' failure."""
+    evaluation = Evaluation([one for own in found for one in (*own.earlier, *own.exchanges)])
+    total: dict[str, Counts] = {}
+    for totals in (totals for totals in found if totals.entries):
         try:
-            evaluation.by_site[site] = _metrics(objective, exchange.counts, test_prefix)
-            if site.spec.role != "test":
-                total = add_counts([total, exchange.counts])
+            metrics = _metrics(objective, totals.entries)
+            if totals.exchanges[0].site.spec.role != "test":
+                total |= {p: add_counts([total.get(p, {}), c]) for p, c in totals.entries.items()}
         except (LookupError, RuntimeError, TypeError, ValueError, OverflowError) as error:
             refusal = FedspanError(f"its evaluation counts do not fit the objective ({error!r})")
-            failure = with_site_prefix(site.label, refusal)
-            exchange.failures = dict.fromkeys(exchange.task.clients, failure)
+            for exchange in totals.exchanges:
+                failure = with_site_prefix(exchange.site.label, refusal)
+                exchange.failures = dict.fromkeys(exchange.task.clients, failure)
             continue
-        for result in exchange.reply.clients:
-            evaluation.by_client[result.client] = {
-                name: _without_nan(value)
-                for name, value in result.metrics.items()
-                if name.startswith(("test_", "validation_"))
-            }
-    evaluation.metrics = _metrics(objective, total, test_prefix)
+        for exchange in totals.exchanges:
+            evaluation.by_site[exchange.site] = metrics if totals.site else {}
+            for result in exchange.answer().clients:
+                evaluation.by_client[result.client] = {
+                    name: _without_nan(value)
+                    for name, value in result.metrics.items()
+                    if name.startswith(("test_", "validation_"))
+                }
+    evaluation.metrics = _metrics(objective, total)
     return evaluation
 
 
-def _metrics(objective: Objective, counts: Counts, test_prefix: str) -> Json:
+def _metrics(objective: Objective, by_prefix: Mapping[str, Counts]) -> Json:
     metrics: Json = {}
-    for part, own in by_prefix(counts).items():
-        prefix = test_prefix if part == "test" else part
-        found = {**metrics_of(objective, own), "samples": int(own["count"])}
+    for prefix, counts in by_prefix.items():
+        found = {**metrics_of(objective, counts), "samples": int(counts["count"])}
         metrics |= {f"{prefix}_{name}": _without_nan(value) for name, value in found.items()}
     return metrics
 
@@ -284,4 +253,4 @@ class CentralTest:
                 CPU,
                 self._notice,
             )
-        return _metrics(self._objective, counts, "test")
+        return _metrics(self._objective, {"test": counts} if counts else {})

@@ -133,6 +133,8 @@ class Launch:
             folder=folder.path,
             store=folder.store,
             training=config.training,
+            secure_sum=config.secure_sum,
+            summed_groups=config.algorithm.learner.summed,
             statuses=self.progress.sites,
             tick=self._tick,
         )

@@ -15,7 +15,6 @@ from orchestrator.training.evaluation import Evaluator
 from orchestrator.training.record import record_of
 from orchestrator.training.round import OpenRound
 from orchestrator.training.spending import Spending
-from orchestrator.training.summed_round import open_round
 
 WARNED_EVENTS = ("notice", "stale")
 
@@ -36,7 +35,7 @@ def train_rounds(
     progress.best = _best_of(state)
     while state.round < config.rounds and not _is_out_of_patience(config, state):
         started = time.monotonic()
-        current = following or open_round(config, session, folder, state.round + 1).send()
+        current = following or OpenRound(config, session, folder, state.round + 1).send()
         _commit(session, folder)  # the last round's checkpoint is written while this one trains
         if spent := spending.collect(current):
             progress.stopped_because, following = spent, None
@@ -102,7 +101,7 @@ def _begin_early(
     if not is_worthwhile:
         return None
     try:
-        return open_round(config, session, folder, state.round + 1, state).send()
+        return OpenRound(config, session, folder, state.round + 1, state).send()
     except Exception:  # it will come again in its own time, once this round is saved
         return None
 

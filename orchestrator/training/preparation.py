@@ -23,7 +23,6 @@ from orchestrator.results.stored_objective import objective_facts
 from orchestrator.schedules.base import Schedule
 from orchestrator.session.exchange import AbsentError, Exchange, OfflineError
 from orchestrator.session.roster import Roster, SiteSession
-from orchestrator.session.secure_sum import SecureSum
 from orchestrator.session.session import Session
 from orchestrator.storage.files import CLIENTS, read_json
 from orchestrator.storage.folder import RunFolder
@@ -37,13 +36,13 @@ from orchestrator.training.resuming import resume
 from orchestrator.training.settings import describe_tensors
 from orchestrator.training.setup import (
     agree_schema,
+    complete_surveys,
     install_job,
     send_surveys,
     space_for_optimizers,
     space_needed,
     store_weights,
 )
-from orchestrator.training.summed_surveys import complete_surveys
 from orchestrator.transport.site_errors import SiteError, failure_of
 
 _GREETING_FACTS = ("python", "torch", "host", "workspace", "device")
@@ -56,8 +55,6 @@ def await_sites(session: Session, config: RunConfig) -> None:
     schedule, sites = config.schedule, session.sites
     needed = min(schedule.min_count(sites.clients), sites.clients)
     deadline = schedule.deadline + COLD_START_SECONDS
-    if config.secure_sum:
-        session.secure_sum = SecureSum(sites, session.run)
     surveys = send_surveys(session, config.objective, deadline, config.algorithm)
     surveyed, grace_ends = 0, math.inf
     while session.pending:
@@ -79,8 +76,7 @@ def await_sites(session: Session, config: RunConfig) -> None:
     missing = [_why_missing(survey) for survey in surveys if survey.site.survey is None]
     if surveyed < needed:
         raise failure_of("too few sites answered to begin", missing)
-    if session.secure_sum:
-        session.secure_sum.check_sites()
+    session.pool.check_sites()
     if missing:
         log.warning("%s", failure_of("the run begins without these, which may join", missing))
     elif not any(site.training_clients for site in sites):
@@ -109,7 +105,7 @@ def prepare(
     if folder.state:
         schema = folder.info["schema"]
     else:
-        complete_surveys(session, config.schedule.deadline + COLD_START_SECONDS)
+        complete_surveys(session)
         schema = agree_schema(session, objective, config.model)
     make = partial(
         make_job, config.model, objective=objective, learner=algorithm.learner, seed=config.seed

@@ -18,7 +18,7 @@ from endpoint_functions.job.parts import Job
 from endpoint_functions.models import Model
 from endpoint_functions.objectives import Objective
 from endpoint_functions.privacy.settings import Privacy
-from endpoint_functions.site.privacy import refuse_learner_by_client
+from endpoint_functions.site.guards.privacy import refuse_learner_by_client
 from endpoint_functions.train.frozen import parts_in_eval
 from endpoint_functions.train.private import refusals
 from endpoint_functions.train.settings import Training, overridden

@@ -27,6 +27,7 @@ def record_of(current: OpenRound, evaluation: Evaluation, *, seconds: float) -> 
     return {
         "round": current.round,
         **_totals(current.results),
+        **{f"train_{name}": mean for own in current.counted for name, mean in own.means.items()},
         "test_loss": None,
         "test_accuracy": None,
         **current.notes,

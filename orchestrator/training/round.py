@@ -10,7 +10,6 @@ import torch
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import derive_seed
-from endpoint_functions.objectives.base import Counts
 from endpoint_functions.wire.mean import Update
 from endpoint_functions.wire.messages import (
     Assignment,
@@ -22,6 +21,7 @@ from endpoint_functions.wire.tensors import Tensors, layout_to_json
 from orchestrator.algorithms.base import Groups, Round
 from orchestrator.schedules.base import RoundStatus
 from orchestrator.session.exchange import Exchange, share_names
+from orchestrator.session.pool import Totals
 from orchestrator.session.session import Session
 from orchestrator.storage.blobs import StoredTensors
 from orchestrator.storage.folder import RunFolder
@@ -66,8 +66,8 @@ class OpenRound(RoundStatus):
         self.ended: list[Exchange] = []
         self.notes: Json = {}
         """What the algorithm adds to the round's record."""
-        self.summed_counts: Counts = {}
-        """Of `evaluate_local`, where they come as one sum and not with each exchange."""
+        self.counted: list[Totals] = []
+        """What the aggregator was given, without the updates."""
         self._pointers = dict(state.pointers)
         self._samples = 0
         self._files = RoundFiles(session, number, state.lineage)
@@ -119,17 +119,24 @@ class OpenRound(RoundStatus):
             self._session.restart_deadline(sent)
         # Updates are added in the order of dispatch, so that the order of arrival changes no bit.
         queue = deque(self._due())
-        waiting = set(queue)
-        while len(self.accepted) < target and (exchange := self._session.next_ended(waiting)):
-            waiting.remove(exchange)
-            self._judge(exchange)
+        waiting, ready = set(queue), dict[Exchange, Totals]()
+        while len(self.accepted) < target and (totals := self._session.pool.next(waiting)):
+            answered = [*totals.earlier, *totals.exchanges]
+            waiting.difference_update(answered)
+            ready[answered[0]] = totals
+            self.ended += totals.earlier
+            for exchange in totals.exchanges:
+                self._judge(exchange)
+            if totals.lacking:
+                headline = f"round {self.round} cannot end, as {totals.lacking}"
+                raise failure_of(headline, totals.failures)
             while queue and queue[0] not in waiting:
-                self._add(queue.popleft())
+                self._add(ready.pop(queue.popleft(), None))
             if len(self.accepted) < target:
                 queue += (more := self._dispatch(self, self._state.model))
                 waiting.update(more)
         for exchange in queue:
-            self._add(exchange)
+            self._add(ready.get(exchange))
         self._drop_late()
         self._check_quorum()
 
@@ -267,13 +274,14 @@ class OpenRound(RoundStatus):
         self.accepted += exchange.updated_clients
         self.results += reply.clients
 
-    def _add(self, exchange: Exchange) -> None:
-        """Give the aggregator the updates of an exchange, if it counted."""
-        if exchange.staleness is None:
+    def _add(self, totals: Totals | None) -> None:
+        """Give the aggregator these updates, if they counted."""
+        if totals is None or (exchange := totals.exchanges[0]).staleness is None:
             return
+        self.counted.append(replace(totals, updates=[]))
         model, start = self._state.model, exchange.task.groups["model"]
         base = model if start == model.name else self._store.open(start)
-        for update in exchange.updates.values():
+        for update in totals.updates:
             self._files.used_replies.append((exchange.task.id, update.clients))
             if update.samples:
                 buffers = self._roles.buffers

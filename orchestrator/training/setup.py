@@ -11,6 +11,7 @@ from endpoint_functions.code.unpack import PYTHON, blob_name, other_python
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import digest
 from endpoint_functions.common.weights import live_tensors
+from endpoint_functions.entries.summary import with_total
 from endpoint_functions.job.description import describe_job, describe_site
 from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.learners import Learner
@@ -23,15 +24,13 @@ from orchestrator.algorithms import Algorithm
 from orchestrator.results.kept_schema import kept_schema
 from orchestrator.results.model_building import has_new_head, pretrained_backbone
 from orchestrator.results.origin import origin_of
-from orchestrator.schedules.base import TWELVE_HOURS
 from orchestrator.session import session as sessions
 from orchestrator.session.exchange import Exchange
 from orchestrator.session.roster import SiteSession
 from orchestrator.session.session import Session
 from orchestrator.shipping import Package, pack
 from orchestrator.storage.blobs import BlobStore, StoredTensors
-from orchestrator.training.summed_surveys import complete_surveys
-from orchestrator.transport.site_errors import with_site_prefix
+from orchestrator.transport.site_errors import failure_of, with_site_prefix
 
 MODEL_COPIES = 6
 """In a workspace or the run folder, during a run."""
@@ -73,7 +72,7 @@ def install_setup(
         device=site.spec.device,
         trains=site.spec.trains,
         pools_clients=site.spec.role == "pool",
-        secure_sum=session.secure_sum is not None and site.spec.trains,
+        secure_sum=site in session.pool.members,
         privacy=session.privacy if site.spec.trains else None,
         privacy_plan=session.privacy_plan,
     )
@@ -94,6 +93,21 @@ def install_setup(
     session.install(site, _store(session.store, "site", description, package))
 
 
+def complete_surveys(session: Session) -> None:
+    """Sites that answer as one have sent only names so far. Get their numbers, for the schema."""
+    exchanges, session.surveys = session.surveys, {}
+    for totals in session.pool.totals(exchanges.values()):
+        if failures := totals.failures:
+            raise failure_of("the data could not be surveyed", failures)
+        if totals.site is None:
+            surveys = {one.site: one.site.survey for one in totals.exchanges if one.site.survey}
+            summaries = with_total(
+                [own.summary for own in surveys.values()], totals.entries["summary"]
+            )
+            for (site, survey), summary in zip(surveys.items(), summaries, strict=True):
+                site.survey = survey.model_copy(update={"summary": summary})
+
+
 def agree_schema(session: Session, objective: Objective, model: Any) -> Json:
     """What the sites' data calls for. A model that was trained before keeps what it can."""
     sites = [site for site in session.sites if site.spec.shapes_schema] or list(session.sites)
@@ -110,7 +124,7 @@ def schema_to_evaluate(session: Session, objective: Objective, model: Any) -> Js
         own = origin.schema
         if own.get("given") or objective.target in (None, own.get("target", "tokens")):
             return own
-    complete_surveys(session, TWELVE_HOURS)
+    complete_surveys(session)
     return agree_schema(session, objective, model)
 
 

@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 
 from endpoint_functions.common.errors import BadReplyError, FedspanError
 from endpoint_functions.train.distributed.errors import RankLostError
-from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.messages import Json, parse
 from endpoint_functions.wire.replies import RemoteError
 from orchestrator.shipping import package_source
 from orchestrator.support.tracebacks import readable
 from orchestrator.transport.channel import Channel, UnreachableError, WorkerLostError
-from orchestrator.transport.replies import parse
 from orchestrator.transport.site_errors import site_error
 
 T = TypeVar("T")

@@ -14,18 +14,27 @@ from typing import Any
 
 from endpoint_functions.common.bounded_json import refuse_deep
 from endpoint_functions.common.errors import BadReplyError, FedspanError
-from endpoint_functions.wire import overflow
-from endpoint_functions.wire.messages import OPENING_KINDS, Json, Task, is_older
-from endpoint_functions.wire.replies import Hello, Reply
+from endpoint_functions.site.tasks import KINDS
+from endpoint_functions.wire.messages import Count, Json, Task, is_older, parse
+from endpoint_functions.wire.replies import (
+    LARGEST_REPLY_BYTES,
+    Hello,
+    Reply,
+    ReplyModel,
+    overflow_blob,
+)
 from orchestrator.storage.blobs import BlobStore, PatchLink
 from orchestrator.support.tracebacks import readable
 from orchestrator.transport.caller import RetryingCaller, TransferStats
 from orchestrator.transport.carriers import Carrier
 from orchestrator.transport.event_loop import together
-from orchestrator.transport.replies import Outbound, parse
 from orchestrator.transport.site_spec import SiteSpec
 
 MOST_RESENDS = 4
+
+
+class Outbound(ReplyModel, frozen=True):
+    sizes: dict[str, Count]
 
 
 class Transport:
@@ -64,7 +73,7 @@ class Transport:
         try:
             if task.kind == "clear":
                 return await self._clear(task, stats), None
-            if task.kind in OPENING_KINDS:
+            if KINDS[task.kind].opens:
                 await self._greet(stats)
             return await self._until_answered(task, stats, limit, workers)
         finally:
@@ -82,7 +91,7 @@ class Transport:
         await self._carrier.close()
         self._held.clear()
         answer = await self._caller.call({"op": "clear", **task.arguments}, stats)
-        return Reply(task=task.id, value=answer)
+        return Reply(task=task.id, entries=answer)
 
     async def _until_answered(
         self, task: Task, stats: TransferStats, limit: int, workers: int
@@ -165,8 +174,8 @@ class Transport:
         self, task: Task, answer: Json, limit: int, stats: TransferStats
     ) -> tuple[Reply, Path] | None:
         reply = _parsed_reply(task, answer["reply"])
-        sizes, as_blob = parse(Outbound, answer.get("outbound")).sizes, overflow.reply_blob(task.id)
-        limit += min(sizes.get(as_blob, 0), overflow.LARGEST_REPLY_BYTES)
+        sizes, as_blob = parse(Outbound, answer.get("outbound")).sizes, overflow_blob(task.id)
+        limit += min(sizes.get(as_blob, 0), LARGEST_REPLY_BYTES)
         if not all(re.fullmatch(rf"{re.escape(task.id)}\.\d{{1,9}}\.\w{{1,64}}", n) for n in sizes):
             raise BadReplyError("it names a blob that is not its task's own")
         total = sum(max(size, 64) for size in sizes.values())

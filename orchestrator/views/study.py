@@ -18,7 +18,7 @@ from orchestrator.support.formatting import counted, listed
 from orchestrator.views.audit import spending
 
 WIDTH = 100
-_PRIVATE = ("spent", "value.privacy")
+_PRIVATE = ("spent", "entries.privacy")
 _DATA_OPTIONS = {
     "label": "The model predicts {}. The name of a class leaves if enough samples have it.",
     "categorical": "The values of {} leave as categories, where enough samples share one.",
@@ -265,7 +265,9 @@ def _protection(study: Study) -> Iterator[str]:
 
 
 def _what_leaves(study: Study) -> Iterator[str]:
-    replies = [entry for kind, entry in leaving.REPLIES.items() if kind not in study.unused_kinds]
+    from endpoint_functions.site.tasks import KINDS  # it brings torch
+
+    replies = [kind.leaving for kind in KINDS.values() if kind.in_study(study)]
     replies += [leaving.UNDER_A_SUM] if study.secure_sum else []
     for occasion, fields in (*replies, leaving.EVERY_REPLY, *leaving.ANSWERS.values()):
         told = (text for name, text in fields.items() if study.privacy or name not in _PRIVATE)

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from endpoint_functions.statistics import small_cells
 from orchestrator import Data, Federation
 from tests.helpers import site
 
@@ -23,3 +24,7 @@ def row(found, site, column, of="rows"):
 
 def repeated(**counts):
     return [name for name, count in counts.items() for _ in range(count)]
+
+
+def figures_of(column, min_count):
+    return small_cells.figures_of(small_cells.tally_of(column), min_count)

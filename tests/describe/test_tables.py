@@ -1,22 +1,28 @@
 """Figures of tables, against pandas."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from endpoint_functions.data.tables import chunk
+from endpoint_functions.entries.columns import Columns
 from endpoint_functions.objectives import Objective
-from endpoint_functions.statistics import store
-from endpoint_functions.statistics.columns import figures_of
-from endpoint_functions.statistics.sources import describe_clients
-from endpoint_functions.wire import results
+from endpoint_functions.statistics import columns as store
+from endpoint_functions.statistics.small_cells import site_figures
+from endpoint_functions.statistics.sources import gathered
 from orchestrator import Data, FedspanError
 from orchestrator.describe.summary import Summary
-from tests.describe.tables import describe, repeated, row, written
+from tests.describe.tables import describe, figures_of, repeated, row, written
 from tests.helpers import site
 from tests.memory import TRIES, traced
+
+
+def describe_clients(clients, objective, min_count):
+    with gathered(clients, objective) as columns:
+        return site_figures(columns, min_count)
 
 
 def hospital(seed, rows=200):
@@ -187,12 +193,12 @@ def test_a_site_that_fails_is_named():
     "change", [{"count": [9, 3]}, {"mean": float("nan")}, {"kind": "codes"}, {"histogram": [1]}]
 )
 def test_malformed_figures_are_refused(monkeypatch, change):
-    def changed(tensors, honest=results.from_tensors):
-        figures = honest(tensors)
+    def changed(entry, value, honest=Columns.write):
+        figures = honest(entry, value)
         figures["columns"]["sex"] |= change
         return figures
 
-    monkeypatch.setattr(results, "from_tensors", changed)
+    monkeypatch.setattr(Columns, "write", changed)
     with pytest.raises(FedspanError, match="site 'a' sent a reply that was refused"):
         describe([written("a", hospital(0))])
 
@@ -213,3 +219,52 @@ def test_memory_holds_a_chunk_or_a_column_and_never_the_table(monkeypatch):
         return memory.peak
 
     assert any(peak() < 0.6 * values.nbytes for _ in TRIES)
+
+
+def clinical(random, kind, size):
+    if kind == "mostly_zero":
+        return np.where(random.random(size) < 0.6, 0, random.uniform(0.1, 4, size).round(1))
+    if kind == "round_numbers":
+        exact = random.normal(131, 18, size)
+        return np.where(random.random(size) < 0.7, exact.round(-1), exact.round())
+    return random.normal(0, 30, size).round(random.integers(0, 3))
+
+
+@pytest.mark.parametrize("secure_sum", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_every_printed_digit_is_true(seed, secure_sum):
+    random, kinds = np.random.default_rng(seed), ("mostly_zero", "round_numbers", "signed")
+    frames = {
+        name: pd.DataFrame({kind: clinical(random, kind, size) for kind in kinds})
+        for name, size in {"a": 300, "b": 120, "c": 40}.items()
+    }
+    frames["b"].iloc[:2] = np.nan
+    frames = {name: frame.assign(ward="east") for name, frame in frames.items()}
+    found = describe([written(*pair) for pair in frames.items()], secure_sum=secure_sum)
+    tables = [*([] if secure_sum else frames.values()), pd.concat(frames.values())]
+    checked, name = 0, None
+    for line in found._table()[1]:
+        name = line.heading if line.starts_block else name
+        if line.heading not in ("mean (SD)", "median [IQR]"):
+            continue
+        for cell, table in zip(line.cells, tables, strict=True):
+            own = table[name]
+            truths = own.quantile([0.5, 0.25, 0.75])
+            truths = [own.mean(), own.std()] if "SD" in line.heading else truths
+            for text, truth in zip(re.split(r" [(\[]|, ", cell.text[:-1]), truths, strict=False):
+                ends = re.split(r" to |(?<=\d)-", text)
+                if len(ends) == 2:
+                    assert float(ends[0]) - 1e-9 <= truth <= float(ends[1]) + 1e-9
+                elif text.strip("*"):
+                    half = 10.0 ** -len(text.partition(".")[2]) / 2
+                    assert abs(float(text) - truth) <= half + 1e-9
+                checked += 1
+    assert checked >= 14 * len(tables)
+    assert row(found, None, "mostly_zero")["quantiles"][0.5] == 0
+    assert row(found, None, "round_numbers")["quantiles"][0.5] == pytest.approx(130, abs=1)
+
+
+def test_an_even_spread_is_not_drawn_with_its_open_bins_at_the_edges():
+    found = describe([written("a", {"age": np.linspace(30, 80, 60).round(1)})])
+    (line,) = (line for line in found._table()[1] if line.axis)
+    assert min(line.cells[0].bars) > 0.6

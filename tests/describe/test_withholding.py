@@ -7,11 +7,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from endpoint_functions.statistics.columns import figures_of
-from endpoint_functions.statistics.store import Column
-from endpoint_functions.wire.results import from_tensors
-from orchestrator.describe import asking
-from tests.describe.tables import describe, repeated, row, written
+from endpoint_functions.entries.columns import Columns
+from endpoint_functions.statistics.columns import Column
+from tests.describe.tables import describe, figures_of, repeated, row, written
 
 
 def tables(total, cells):
@@ -93,11 +91,11 @@ def test_a_mean_that_would_give_away_a_few_values_stays():
 def test_it_is_the_site_that_withholds(monkeypatch):
     arrived = []
 
-    def tapped(tensors):
-        arrived.append(from_tensors(tensors))
-        return arrived[-1]
+    def tapped(entry, sent, read=Columns.read):
+        arrived.append(sent)
+        return read(entry, sent)
 
-    monkeypatch.setattr(asking.results, "from_tensors", tapped)
+    monkeypatch.setattr(Columns, "read", tapped)
     columns = {
         "name": [f"Person {i // 3}" for i in range(120)],
         "ward": repeated(north=60, south=57, Isolation=3),
@@ -106,7 +104,7 @@ def test_it_is_the_site_that_withholds(monkeypatch):
     }
     found = describe([written("a", columns, categorical=["ward"])])
     said = json.dumps([arrived, found.rows]) + repr(found)
-    assert "south" in said
+    assert "south" in json.dumps(arrived)
     for secret in ("Person", "Isolation", "104", "7.777", "8.888", "8.33"):
         assert secret not in said
     assert (row(found, "a", "name")["count"], row(found, "a", "lab")["count"]) == (120, None)
@@ -127,3 +125,10 @@ def test_a_group_counts_as_one_person():
 def test_a_site_of_a_few_rows_names_only_its_columns():
     found = describe([written("a", {"age": [30, 41, 52], "sex": list("ffm")})])
     assert all(value is None for row in found.rows for value in list(row.values())[2:])
+
+
+def test_no_deviation_leaves_that_is_mostly_one_outliers():
+    values = np.random.default_rng(0).normal(240, 40, 300).round()
+    assert figures_of(Column(values), 5).std == pytest.approx(values.std(ddof=1))
+    figures = figures_of(Column(np.append(values, 1412)), 5)
+    assert (figures.mean, figures.std) == (None, None)

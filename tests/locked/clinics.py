@@ -16,9 +16,11 @@ from endpoint_functions.code import user_modules
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.keys import read_key
 from endpoint_functions.data.description import recipe_of
+from endpoint_functions.data.survey import schema
 from endpoint_functions.locked import audit
 from endpoint_functions.locked.gate import Gate
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.statistics.sources import scale_as_described
 from endpoint_functions.study.file import read_study
 from endpoint_functions.train.limits import Limits
 from endpoint_functions.wire import sealing
@@ -141,15 +143,20 @@ class Clinic:
 
 
 @contextmanager
-def stepping_as(clinics):
-    """Open sites on these clinics' files take the clinics' own steps, so that runs compare."""
+def stepping_as(clinics, min_count=5):
+    """Open sites on these clinics' files scale and step as the clinics do, so that runs compare."""
     keys = {str(one.data): read_key(one.folder / "key.pem") for one in clinics}
 
     def limits(worker):
         key = keys[str(recipe_of(worker.site.clients[0]).source)]
         return Limits(20, None, key.agree(key.public, b"shuffle"))
 
-    with patch.object(Worker, "limits", property(limits)):
+    def survey(clients, objective, usual=schema.survey, **options):
+        found = usual(clients, objective, **options)
+        scale_as_described(found["summary"], clients, objective, min_count)
+        return found
+
+    with patch.object(Worker, "limits", property(limits)), patch.object(schema, "survey", survey):
         yield
 
 

@@ -79,7 +79,7 @@ def test_a_changed_swapped_or_replayed_message_has_no_effect(clinics, harm):
         if harm == "swap":
             return clinic.traffic[-1][1]
         if harm == "reflect":
-            return {"locked": 1, "sealed": envelope["sealed"]}
+            return {"locked": 2, "sealed": envelope["sealed"]}
         for earlier in calls[:-1] if harm == "replay" else [envelope] if harm == "twice" else []:
             clinic.answer(earlier)
         answer = clinic.answer(envelope)
@@ -129,9 +129,9 @@ def test_a_request_that_has_expired_is_not_carried_out(clinic, training_request)
     ("answer", "words"),
     [
         ({"error": {"type": "KeyError", "message": "x"}}, "does not answer as a locked site"),
-        ({"locked": 2, "refused": "\x1b[2J"}, "speaks protocol 2, and this one 1. Upgrade yours"),
-        ({"locked": 1, "key": "0" * 64, "refused": ""}, "its key is not the one in its address"),
-        ({"locked": 1, "sealed": "AAAA"}, "were changed on their way"),
+        ({"locked": 3, "refused": "\x1b[2J"}, "speaks protocol 3, and this one 2. Upgrade yours"),
+        ({"locked": 2, "key": "0" * 64, "refused": ""}, "its key is not the one in its address"),
+        ({"locked": 2, "sealed": "AAAA"}, "were changed on their way"),
     ],
 )
 def test_an_answer_that_is_not_the_sites_names_the_cause(clinic, answer, words):
@@ -261,7 +261,7 @@ def test_any_json_from_a_stranger_is_refused_unread(clinic, monkeypatch):
     agree_on([clinic])
     monkeypatch.setenv("FEDSPAN_LOCKED", str(clinic.folder))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    envelope = {"protocol": 1, "from": researcher_key().public, "sealed": "AAAA"}
+    envelope = {"protocol": 2, "from": researcher_key().public, "sealed": "AAAA"}
 
     @SEEDED
     @given(JSON | st.builds(lambda k, v: envelope | {k: v}, st.sampled_from([*envelope]), JSON))
@@ -288,7 +288,7 @@ def test_size_and_nesting_are_refused_before_parsing(clinic, training_request):
     for value, words in ((deep, "nested more than 32"), ("x" * 2_000_000, "limit is 2,000,000")):
         answer = clinic.ask(changed(training_request, ["task", "options"], {"x": value}))
         assert words in answer["error"]["message"]
-    envelope = {"protocol": 1, "from": researcher_key().public, "sealed": "A" * 12_000_004}
+    envelope = {"protocol": 2, "from": researcher_key().public, "sealed": "A" * 12_000_004}
     assert "refused" in clinic.answer(envelope)
 
 

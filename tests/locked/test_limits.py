@@ -19,7 +19,8 @@ from endpoint_functions.objectives.class_metrics import class_counts
 from endpoint_functions.objectives.multilabel import tag_counts
 from endpoint_functions.objectives.small_cells import without_small_cells
 from endpoint_functions.objectives.whole_client import metrics_of
-from endpoint_functions.study.leaving import ANSWERS, EVERY_REPLY, REPLIES
+from endpoint_functions.site.tasks import KINDS
+from endpoint_functions.study.leaving import ANSWERS, EVERY_REPLY
 from endpoint_functions.train.batches import Batches
 from endpoint_functions.train.measure import add_counts
 from orchestrator import Data, Federation, FedspanError, Training
@@ -110,7 +111,7 @@ def test_few_held_out_samples_are_not_evaluated_or_counted(open_clinics, caplog)
     large, small = open_clinics(300, 30)
     agree_on([large, small])
     assert locked_run().history[-1]["test_samples"] == 30
-    assert replies(small, "survey")[0]["value"]["test"] == [0]
+    assert replies(small, "survey")[0]["entries"]["test"] == [0]
     message = next(
         m for m, _ in large.messages if m["request"].get("task", {}).get("kind") == "evaluate"
     )
@@ -159,8 +160,8 @@ def test_a_small_class_is_not_counted_and_still_trains(clinics):
     add_rows(south, *["50,200,none,2"] * 3)
     agree_on(clinics)
     assert locked_run().schema["classes"] == ["0", "1", "2"]
-    assert replies(north, "survey")[0]["value"]["labels"]
-    assert replies(south, "survey")[0]["value"]["labels"] == []
+    assert replies(north, "survey")[0]["entries"]["labels"]
+    assert replies(south, "survey")[0]["entries"]["labels"] == []
 
 
 def test_describe_under_a_higher_limit_is_refused_as_the_two_would_differ_by_small_cells(clinic):
@@ -201,13 +202,13 @@ def test_only_listed_fields_leave_and_show_prints_them(clinic):
         listed = dict(ANSWERS[request["op"]].fields)
         left = {name for name, value in answer.items() if value} - {"outbound"}
         if reply := answer.get("reply"):
-            listed |= EVERY_REPLY.fields | REPLIES[request["task"]["kind"]].fields
-            left |= {name for name, value in reply.items() if value and name != "value"}
-            left |= {f"value.{key}" for key, value in reply["value"].items() if value}
+            listed |= EVERY_REPLY.fields | KINDS[request["task"]["kind"]].leaving.fields
+            left |= {name for name, value in reply.items() if value and name != "entries"}
+            left |= {f"entries.{key}" for key, value in reply["entries"].items() if value}
         assert all(listed[name].format(min_count=5) in shown for name in left)
         seen |= left
-    assert {"updates", "value.summary", "counts", "value.guesses"} <= seen
-    assert not seen & {"host", "workspace", "output", "value.loss"}
+    assert {"updates", "entries.summary", "entries.test", "notices"} <= seen
+    assert not seen & {"host", "workspace", "output", "entries.loss"}
 
 
 def counts_of(rows, seed):

@@ -150,14 +150,13 @@ def test_a_study_of_built_in_parts_has_no_code_to_read(clinics):
 
 
 @pytest.mark.slow
-def test_show_runs_nothing_and_needs_no_torch(clinic):
+def test_show_runs_nothing(clinic):
     write("net.py", NET + "\nopen('ran', 'w').close()\n")
     written([clinic], OWN)
     Path("ran").unlink()
     program = (
-        "import sys; from orchestrator.cli import app\n"
-        "app(['study', 'show', 'heart.study'], standalone_mode=False)\n"
-        "assert 'torch' not in sys.modules"
+        "from orchestrator.cli import app\n"
+        "app(['study', 'show', 'heart.study'], standalone_mode=False)"
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert "| class Net(nn.Module):" in output

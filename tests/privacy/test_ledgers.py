@@ -14,7 +14,7 @@ from orchestrator import Federation, FedspanError, Privacy, Run, Training
 from orchestrator.schedules import Sync
 from orchestrator.session.placement import placed
 from orchestrator.session.session import Session
-from orchestrator.training import passing
+from orchestrator.training import temporary_session
 from tests.cli.commands import write
 from tests.faults import Scripted, is_training, kind_of, once
 from tests.helpers import blobs, site, small_net, train
@@ -227,6 +227,6 @@ def test_no_request_chooses_which_rows_a_locked_site_holds_out(clinic, monkeypat
     with Federation.from_study("heart.study") as federation:
         run = federation.train("logistic", rounds=1, privacy=Privacy(3))
         before = [{"name": "other", "index": 0, "first_client": 0, "clients": 7}]
-        monkeypatch.setattr(passing, "placed", lambda sites: placed(sites, before))
+        monkeypatch.setattr(temporary_session, "placed", lambda sites: placed(sites, before))
         renumbered = federation.evaluate(run)
     assert renumbered["test_loss"] == pytest.approx(run.history[0]["test_loss"], abs=1e-6)

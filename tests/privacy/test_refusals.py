@@ -197,7 +197,7 @@ def test_a_check_tells_nothing_of_the_loss_and_measures_the_weights_it_was_sent(
     def script(request, run):
         answer = run(request)
         if kind_of(request) == "check":
-            values.append(answer["reply"]["value"])
+            values.append(answer["reply"]["entries"])
         return answer
 
     model, values = Watched(4, 3), []
@@ -205,7 +205,7 @@ def test_a_check_tells_nothing_of_the_loss_and_measures_the_weights_it_was_sent(
     with Federation([site("a", (blobs(20), blobs(5)), executor=Scripted(script))]) as federation:
         training = Training(lr=1, weight_decay=0.5)
         found = federation.check(model, training=training, privacy=Privacy(3, unit=unit))
-    assert found.ok and values[0]["loss"] is None
+    assert found.ok and "loss" not in values[0]
     assert set(found.rows[0]["output"].splitlines()) == {"measured with 3.0"}
 
 

@@ -16,14 +16,14 @@ from tests.secure.traffic import watched_sites
 def variants(request):
     """Altered copies of a real training task, each with what the site must say to it."""
     task = request["task"]
-    terms, shares = task["arguments"]["secure_sum"], task["shares"]
+    terms, shares = task["terms"], task["shares"]
     own = next(key for key, samples in terms["samples"].items() if samples == 40)
 
     def with_samples(samples):
-        return {"arguments": {"secure_sum": terms | {"samples": samples}}}
+        return {"terms": terms | {"samples": samples}}
 
     alone = {"client": 0, "turn": 0, "groups": {"model": task["groups"]["model"]}}
-    yield {"arguments": {}}, "to train on its own"
+    yield {"terms": None}, "to train on its own"
     yield {"single": True}, "single or compressed"
     yield {"compression": "int8"}, "single or compressed"
     yield {"kind": "ask", "arguments": {"method": "train"}}, "the kind 'ask'"
@@ -34,6 +34,7 @@ def variants(request):
     yield {"shares": [shares[0] * 2]}, "only some of its clients"
     yield {"shares": [[alone, 1]]}, "differs from client to client"
     evaluating = {"kind": "evaluate", "sends": {}, "arguments": {"parts": {"test": "all"}}}
+    evaluating["terms"] = None
     yield evaluating, "to evaluate on its own"
     yield with_samples({own: 40}), "no other site"
     yield with_samples(dict.fromkeys(terms["samples"], 0) | {own: 40}), "at two sites or more"
@@ -67,7 +68,7 @@ def test_a_site_refuses_every_task_that_would_single_it_out():
 def test_masks_do_not_cancel_if_one_site_was_told_something_else(change):
     def alter(request, run):
         if is_training(request):
-            samples = request["task"]["arguments"]["secure_sum"]["samples"]
+            samples = request["task"]["terms"]["samples"]
             other = next(key for key in samples if samples[key] == 50)
             if change == "peers":
                 del samples[other]
@@ -125,19 +126,20 @@ def test_no_figure_of_a_site_is_in_its_answers(on):
     assert any("each client's counts" in text for text in checked.rows[0]["leaves"]) != on
     assert run.history[0]["train_extra"] == pytest.approx(0.3456789, abs=1e-12)
     replies = [answer["reply"] for answer in executors[0].answers if "reply" in answer]
-    outlines = [file["outline"].tobytes() for file in executors[0].files() if "outline" in file]
+    entries = [reply["entries"] for reply in replies]
+    described = list(numbers_in([own.get("columns") for own in entries]))
     found = {
         "mean": 987_654.5 in numbers_in(replies),
-        "class count": 113 in numbers_in([reply["value"] for reply in replies]),
+        "class count": 113 in numbers_in([own.get("labels") for own in entries]),
         "loss": 0.7654321 in numbers_in(replies),
         "metric": 0.3456789 in numbers_in(replies),
         "printed": "my loss" in json.dumps(replies),
-        "counts": any(reply["counts"] for reply in replies),
-        "described": any(b"113" in outline or b"987654" in outline for outline in outlines),
-        "checked": any(reply["value"].get("loss") for reply in replies),
+        "counts": any(own.get("test") for own in entries if "train" not in own),
+        "described": 113 in described or 987_654.5 in described,
         "update": any(reply["updates"] for reply in replies),
     }
     assert found == dict.fromkeys(found, not on)
+    assert not any("loss" in own for own in entries)
     assert {kind_of(request) for request in executors[0].requests} >= {"check", "describe"}
 
 

@@ -5,8 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from torch.utils.data import TensorDataset
 
-from orchestrator import Data, FedspanError, Model
+from endpoint_functions.entries.columns import Columns
+from orchestrator import Data, Federation, FedspanError, Model
 from tests.describe.tables import describe, repeated, row, written
 from tests.helpers import site, train
 from tests.secure.traffic import watched_sites
@@ -97,7 +101,8 @@ def test_the_pool_is_described_as_pandas_describes_it():
         for one in ours["histogram"]:
             low = -np.inf if one["low"] is None else one["low"]
             high = np.inf if one["high"] is None else one["high"]
-            assert one["count"] == values.between(low, high, "left").sum() >= 5
+            inside = values == low if low == high else values.between(low, high, "left")
+            assert one["count"] == inside.sum() >= 5
     for name in ("grade", "ward", "label"):
         counts = whole[name].astype(str).value_counts().to_dict()
         assert row(found, None, name)["categories"] == counts
@@ -134,11 +139,25 @@ def test_a_bin_needs_enough_people_and_not_only_enough_rows():
 
 
 def test_a_category_that_no_site_has_named_is_not_looked_up(monkeypatch):
-    from orchestrator.describe import summed
+    def with_a_name(entry, outlines, wanted=Columns.wanted):
+        return wanted(entry, outlines) | {"named": {next(iter(outlines)): {"name": ["a7"]}}}
 
     for name in "abc":
         pd.DataFrame({"name": [f"{name}{n}" for n in range(30)]}).to_csv(f"{name}.csv", index=False)
     members, _ = watched_sites([Data(f"{name}.csv") for name in "abc"])
-    monkeypatch.setattr(summed, "_vouched", lambda _, keys: {keys["s0"]: {"name": ["a7"]}})
+    monkeypatch.setattr(Columns, "wanted", with_a_name)
     with pytest.raises(FedspanError, match="a category that no site has named"):
         describe(members, secure_sum=True)
+
+
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1e-4), (0.7, 3e-4), (-2, 1e-3), (0, 1)])
+def test_scores_that_lie_close_together_keep_their_auroc(centre, spread):
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(2, (3, 200), generator=generator)
+    inputs = torch.randn(3, 200, generator=generator) + 1.2 * labels
+    model = torch.nn.Linear(1, 1)
+    model.load_state_dict({"weight": torch.tensor([[spread]]), "bias": torch.tensor([centre])})
+    sets = [TensorDataset(x[:, None], y) for x, y in zip(inputs, labels, strict=True)]
+    with Federation([site(f"s{n}", own) for n, own in enumerate(sets)]) as federation:
+        found = federation.evaluate(model, on="all", secure_sum=True)["test_auroc"]
+    assert found == pytest.approx(roc_auc_score(labels.flatten(), inputs.flatten()), abs=0.005)

@@ -2,12 +2,16 @@
 
 import copy
 import shutil
+from dataclasses import replace
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
 import torch
 
 from orchestrator import Data, Federation, FedspanError
+from orchestrator.algorithms import Scaffold
+from orchestrator.training.round import OpenRound
 from tests.describe.tables import row
 from tests.helpers import site, train
 from tests.locked.clinics import agree_on, stepping_as
@@ -35,13 +39,15 @@ def training_requests(clinic):
 
 def test_they_train_check_and_describe_as_open_sites_do(clinics):
     sites = [site(one.name, Data(one.data, label="disease")) for one in clinics]
-    with stepping_as(clinics):
+    with stepping_as(clinics, min_count=10):
         plain = train(sites, "logistic", rounds=2)
     locked = locked_run(rounds=2)
     torch.testing.assert_close(
         locked.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-6
     )
-    assert locked.history[-1]["test_confusion"] == plain.history[-1]["test_confusion"]
+    assert locked.history[-1]["test_accuracy"] == plain.history[-1]["test_accuracy"]
+    assert min(map(min, plain.history[-1]["test_confusion"])) < 10
+    assert not locked.history[-1].keys() & {"test_confusion", "test_calibration"}
     with Federation.from_study("heart.study") as federation:
         assert federation.check("logistic", secure_sum=True).ok
         age = row(federation.describe(min_count=1, secure_sum=True), None, "age")
@@ -87,4 +93,24 @@ def test_the_record_of_masks_outlasts_the_workspace(clinics):
     table.assign(chol=table.chol + 1).to_csv(north.data, index=False)
     north.approve()
     refused = round_1_again("other")
-    assert (refused["blobs"], refused["value"]) == ([], {"spent": True})
+    assert (refused["blobs"], refused["masks_used"]) == ([], True)
+
+
+@pytest.mark.parametrize("state", ["none", "older"])
+def test_masks_do_not_cancel_if_one_site_builds_on_another_state(open_clinics, state):  # noqa: F811
+    """Two sums that differ only in that would differ by the site's own gradient."""
+    clinics = open_clinics(300, 200, 120)
+    agree_on(clinics, 'model = "logistic"\nsecure_sum = true\nalgorithm = "Scaffold"')
+    assign, written = OpenRound.assign, {}
+
+    def singling_out(self, client, *more, **options):
+        usual = assign(self, client, *more, **options)
+        if client == 0 and usual.state:
+            first = written.setdefault("state", usual.state)
+            return replace(usual, state=first if state == "older" else None)
+        return usual
+
+    assert len(locked_run(algorithm=Scaffold(), rounds=3).history) == 3
+    with patch.object(OpenRound, "assign", singling_out):  # noqa: SIM117
+        with pytest.raises(FedspanError, match="the masks did not cancel"):
+            locked_run(algorithm=Scaffold(), rounds=3, evaluate_every=None)

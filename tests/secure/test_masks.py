@@ -13,7 +13,7 @@ from torch import nn
 
 from endpoint_functions.common.keys import KeyPair
 from endpoint_functions.secure.fixed_point import from_wide, to_wide
-from endpoint_functions.secure.masks import Masks, Totals
+from endpoint_functions.secure.masks import Masks, Unmasked
 from endpoint_functions.secure.record import MaskRecord
 from orchestrator import Federation, FedspanError, Training
 from orchestrator.algorithms import LOSP
@@ -50,7 +50,7 @@ def test_the_totals_are_exact_in_any_order(count):
         }
         parts.append({name: masks.cover(entry) for name, entry in entries.items()})
     draw.shuffle(parts)
-    totals, expected = Totals(parts), list(map(sum, zip(*numbers, strict=True)))
+    totals, expected = Unmasked(parts), list(map(sum, zip(*numbers, strict=True)))
     assert totals["short"].tolist() == (totals["long"] >> 32).tolist() == expected
     assert [total * 2**200 for total in from_wide(totals["wide"])] == expected
 
@@ -173,7 +173,7 @@ def test_no_mask_covers_two_values_over_50_kills():
     executors = run_with_kills(50)
     assert list(map(reused_masks, executors)) == [0, 0, 0]
     replies = [answer.get("reply", {}) for executor in executors for answer in executor.answers]
-    assert sum(reply.get("value") == {"spent": True} for reply in replies) >= 5
+    assert sum(reply.get("masks_used", False) for reply in replies) >= 5
 
 
 @pytest.mark.slow
@@ -224,7 +224,7 @@ def test_one_new_attempt_is_enough_where_rounds_are_sent_ahead():
     def spend_the_masks(request, run):
         answer = run(request)
         if first_time(request):
-            answer["reply"] |= {"blobs": [], "value": {"spent": True}}
+            answer["reply"] |= {"blobs": [], "masks_used": True}
             answer["outbound"] = {"sizes": {}, "manifests": {}, "pieces": []}
         return answer
 

@@ -106,7 +106,7 @@ def resize(size):
         (lambda answer: answer["reply"]["clients"][0].update(client=0), "not asked"),
         (lambda answer: answer["reply"]["clients"][0].update(loss=float("nan")), "malformed"),
         (lambda answer: answer["reply"].update(updates=[]), "do not match"),
-        (lambda answer: answer["reply"].update(counts={"loss": "x"}), "not numbers"),
+        (lambda answer: answer["reply"].update(entries={"local": {"loss": "x"}}), "not numbers"),
         (lambda answer: answer.update(reply=[1]), "malformed"),
     ],
 )

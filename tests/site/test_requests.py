@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from endpoint_functions import bootstrap, entry
-from endpoint_functions.site import outbound, tasks
+from endpoint_functions.site import guards, tasks
+from endpoint_functions.site.guards.base import Guard
+from endpoint_functions.site.kind import Kind
 from endpoint_functions.wire.mean import Update
 from orchestrator import Algorithm, FedspanError
 from orchestrator.training.round import OpenRound
@@ -82,35 +84,50 @@ def test_an_answer_with_an_unlisted_field_does_not_leave(monkeypatch):
         train([site("a", blobs(8))], small_net())
 
 
-def test_each_clients_update_and_their_mean_pass_through_the_stages(monkeypatch):
+def with_guard(monkeypatch, guard):
+    usual = guards.guards_of
+    monkeypatch.setattr(guards, "guards_of", lambda worker: [*usual(worker), guard])
+
+
+def test_each_clients_update_and_their_mean_pass_through_the_guards(monkeypatch):
     seen = []
 
-    def note(worker, update):
-        seen.append(update.clients)
-        return update
+    class Zero(Guard):
+        def from_client(self, update, state):
+            seen.append(update.clients)
+            return update
 
-    def zero(worker, update):
-        return replace(
-            update, tensors={"model": {n: 0 * t for n, t in update.tensors["model"].items()}}
-        )
+        def from_site(self, update):
+            seen.append(update.clients)
+            zeros = {name: 0 * tensor for name, tensor in update.tensors["model"].items()}
+            return replace(update, tensors={"model": zeros})
 
-    monkeypatch.setattr(outbound, "BEFORE_MEAN", (*outbound.BEFORE_MEAN, note))
-    monkeypatch.setattr(outbound, "AFTER_MEAN", (*outbound.AFTER_MEAN, note, zero))
+    with_guard(monkeypatch, Zero)
     run = train([site("a", [blobs(8), blobs(9)])], small_net())
     assert seen == [(0,), (1,), (0, 1)]
     assert not any(tensor.any() for tensor in run.model.state_dict().values())
 
 
-def test_a_new_stage_sees_each_client_even_of_many_alike(monkeypatch):
+def test_a_new_guard_sees_each_client_even_of_many_alike(monkeypatch):
     seen = []
 
-    def note(worker, update):
-        seen.append(update.clients)
-        return update
+    class Note(Guard):
+        def from_client(self, update, state):
+            seen.append(update.clients)
+            return update
 
-    monkeypatch.setattr(outbound, "BEFORE_MEAN", (*outbound.BEFORE_MEAN, note))
+    with_guard(monkeypatch, Note)
     train([site("a", [blobs(8, seed) for seed in range(20)])], small_net())
     assert seen == [(client,) for client in range(20)]
+
+
+def test_an_entry_that_its_kind_does_not_declare_does_not_leave(monkeypatch):
+    def telling(worker, share):
+        worker.reply.entries["rows"] = [1]
+
+    monkeypatch.setitem(tasks.KINDS, "survey", replace(tasks.KINDS["survey"], run=telling))
+    with pytest.raises(FedspanError, match="of the kind 'survey' may not send 'rows'"):
+        train([site("a", blobs(8))], small_net())
 
 
 def test_a_reply_need_not_be_shaped_like_the_model(monkeypatch):
@@ -120,7 +137,7 @@ def test_a_reply_need_not_be_shaped_like_the_model(monkeypatch):
         counts = samples.take(torch.arange(len(samples)))[1].bincount(minlength=3)
         update = Update((assignment.client,), len(samples), {"labels": {"counts": counts}})
         worker.reply.clients.append(tasks.train.ClientResult(assignment.client, len(samples)))
-        return outbound.from_client(worker, update)
+        return worker.guards.from_client(update, {})
 
     def step(self):
         session = self._session
@@ -131,7 +148,9 @@ def test_a_reply_need_not_be_shaped_like_the_model(monkeypatch):
         return ordinary_step(self)
 
     found, ordinary_step = [], OpenRound.step
-    monkeypatch.setitem(tasks.KINDS, "histogram", histogram)
+    monkeypatch.setitem(
+        tasks.KINDS, "histogram", Kind(name="histogram", run=histogram, occasion="")
+    )
     monkeypatch.setattr(OpenRound, "step", step)
     train([site("a", blobs(20))], small_net(), algorithm=Algorithm())
     assert found == [blobs(20).tensors[1].bincount().tolist()]

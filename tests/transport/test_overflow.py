@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from endpoint_functions.wire import overflow
+from endpoint_functions.site import outbound
 from orchestrator import Data, Site
 from orchestrator.algorithms import Scaffold
 from orchestrator.schedules import Sync
+from orchestrator.session import session
 from tests.faults import Scripted
 from tests.helpers import assert_same_bits, blobs, site, small_net, train
 
@@ -28,8 +29,8 @@ def test_tasks_and_replies_that_travel_as_blobs_give_the_same_run(monkeypatch):
         return answer
 
     plain, seen = go(Scripted()), []
-    monkeypatch.setattr(overflow, "MOST_ASSIGNMENTS", 1)
-    monkeypatch.setattr(overflow, "MOST_REPLY_BYTES", 0)
+    monkeypatch.setattr(session, "MOST_ASSIGNMENTS", 1)
+    monkeypatch.setattr(outbound, "MOST_REPLY_BYTES", 0)
     spilled = go(Scripted(note_sizes))
     assert seen[1:] == [([], [])] * 4
     assert_same_bits(spilled.model, plain.model)

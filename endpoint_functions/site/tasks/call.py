@@ -1,15 +1,51 @@
 """`Federation.call`: the user's function, once. It is given no data, and no model."""
 
+from pydantic import JsonValue
+
 from endpoint_functions.code.unpack import CodeLoader
-from endpoint_functions.site.result import add_result
+from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.site.kind import Kind
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.study.terms import Closed
+from endpoint_functions.wire.results import as_tensors
+from endpoint_functions.wire.tensors import write_tensors
+
+_HEADER_BYTES = 512  # for each tensor, at most
+
+
+class Arguments(Closed, frozen=True):
+    code: str = ""
+    """The package with the function and its arguments. A locked site reads only the two below."""
+    function: dict[str, JsonValue] = {}  # noqa: RUF012
+    values: list[JsonValue] = []  # noqa: RUF012
 
 
 def call(worker: Worker, share: int) -> None:
-    asked, workspace = worker.task.arguments, worker.workspace
+    task, workspace, asked = worker.task, worker.workspace, Arguments(**worker.task.arguments)
     with worker.timing_load():
         if workspace.policy:
-            function, arguments = workspace.policy.approved.call(asked["function"], asked["values"])
+            function, arguments = workspace.policy.approved.call(asked.function, asked.values)
         else:
-            function, arguments = CodeLoader(workspace.blob, workspace.code).load(asked["code"])
-    add_result(worker, function(*arguments))
+            function, arguments = CodeLoader(workspace.blob, workspace.code).load(asked.code)
+    tensors, name = as_tensors(function(*arguments)), task.reply_blob(0, "result")
+    size = sum(tensor.nbytes + _HEADER_BYTES for tensor in tensors.values())
+    if size > task.result_limit:
+        raise FedspanError(
+            f"the result has {size:,} bytes, and the limit is {task.result_limit:,}. Return less, "
+            "or fetch it in several calls"
+        )
+    write_tensors(workspace.blob(name), tensors)
+    worker.reply.blobs.append(name)
+
+
+KINDS = [
+    Kind(
+        name="call",
+        run=call,
+        arguments=Arguments,
+        occasion="For `call`",
+        fields={"blobs": "whatever the function returns"},
+        opens=True,
+        in_study=lambda study: study.calls,
+    )
+]

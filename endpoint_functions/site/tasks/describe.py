@@ -1,31 +1,56 @@
 """`Federation.describe`: the figures of the site's data that may leave it."""
 
-from dataclasses import asdict
-
+from endpoint_functions.entries.columns import Columns, Described
 from endpoint_functions.objectives import Objective
-from endpoint_functions.secure.terms import WANTED, is_summed
-from endpoint_functions.site.result import add_result
+from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.study.differences import differences, refusal_of
+from endpoint_functions.study.terms import Closed, Study
+from endpoint_functions.wire.messages import Count, Json
+
+
+class Arguments(Closed, frozen=True):
+    min_count: Count
+    by_objective: bool
+    """Otherwise the labels decide how files are read."""
+    most_samples: Count | None
 
 
 def describe(worker: Worker, share: int) -> None:
-    """Without the argument "by_objective", the labels decide how files are read."""
     # It imports every kind of data, which a run does not need.
-    from endpoint_functions.secure import columns
-    from endpoint_functions.statistics.sources import describe_clients, gathered, site_figures
+    from endpoint_functions.statistics.sources import gathered
 
-    arguments, site = worker.task.arguments, worker.site
-    objective = site.objective if arguments["by_objective"] else Objective()
-    min_count, most_samples = arguments["min_count"], arguments["most_samples"]
+    asked, site = Arguments(**worker.task.arguments), worker.site
+    objective = site.objective if asked.by_objective else Objective()
     with worker.timing_load():
-        if not site.secure_sum:
-            figures = describe_clients(site.clients, objective, min_count, most_samples)
-            add_result(worker, asdict(figures))
-            return
-        # `Summing` makes of this value what may leave.
-        with gathered(site.clients, objective, most_samples) as (store, is_table):
-            worker.reply.value["figures"] = site_figures(store, is_table, min_count)
-            if is_summed(worker.task):
-                wanted = worker.workspace.json(worker.task.setup[WANTED])
-                entries = columns.encode(store.columns(), store.samples, wanted)
-                worker.reply.value["entries"] = entries
+        store = worker.closing.enter_context(gathered(site.clients, objective, asked.most_samples))
+    worker.reply.entries["columns"] = Described(store, asked.min_count)
+
+
+def _under_study(arguments: Json, study: Study) -> Json:
+    """Two tables of the same data under other limits, or of fewer rows, differ by small cells."""
+    if arguments["min_count"] > study.min_count:
+        found = differences({"min_count": study.min_count}, {"min_count": arguments["min_count"]})
+        raise refusal_of(found, study.code)
+    return arguments | {"min_count": study.min_count, "most_samples": None}
+
+
+KINDS = [
+    Kind(
+        name="describe",
+        run=describe,
+        arguments=Arguments,
+        occasion="For `describe` and `check`",
+        entries={
+            "columns": Columns(
+                "each column's name, mean, deviation, histogram and categories, with no count "
+                "below {min_count}. That includes the label"
+            )
+        },
+        opens=True,
+        private_by=ANY_UNIT,
+        in_secure_sum=True,
+        in_study=every_study,
+        under_study=_under_study,
+    )
+]

@@ -1,27 +1,35 @@
-"""Evaluation tasks: measure the model on some parts of each client's data.
-
-The argument "parts" maps each prefix of the history to the samples that it is about. With
-"totals_only", nobody wants each client's own metrics, and small clients are measured in one pass.
-With "global_model", the learner does not first fit the model to each client.
-"""
+"""Evaluation tasks: measure the model on some parts of each client's data."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.data import Samples
+from endpoint_functions.entries.sums import Measured
 from endpoint_functions.learners import Learner
 from endpoint_functions.objectives.whole_client import metrics_of
+from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.study.terms import Closed
 from endpoint_functions.train.batched.choice import pooled_training
 from endpoint_functions.train.client import Client
-from endpoint_functions.train.measure import Counts, add_counts, counts_to_json, measure
+from endpoint_functions.train.measure import Counts, add_counts, measure
 from endpoint_functions.train.private.choice import client_for
-from endpoint_functions.wire.counts import joined
 from endpoint_functions.wire.messages import Assignment
 from endpoint_functions.wire.replies import ClientResult
 
 MOST_CLIENTS_LISTED = 1000
+ByPrefix = dict[str, Counts]
+
+
+class Arguments(Closed, frozen=True):
+    parts: dict[Literal["test", "validation"], Literal["test", "validation", "all"]]
+    """For each prefix of the history, the samples that it is about."""
+    totals_only: bool = False
+    """Nobody wants each client's own metrics, so small clients are measured in one pass."""
+    global_model: bool = False
+    """The learner does not first fit the model to each client."""
 
 
 def evaluate(worker: Worker, share: int) -> None:
@@ -32,12 +40,14 @@ def evaluate(worker: Worker, share: int) -> None:
     total = None if listed else _in_one_pass(worker, assignments)
     if total is None:
         total = _client_by_client(worker, assignments, listed=listed)
-    worker.reply.counts = counts_to_json(total)
+    worker.reply.entries = {prefix: counts for prefix, counts in total.items() if counts}
 
 
-def _client_by_client(worker: Worker, assignments: Sequence[Assignment], *, listed: bool) -> Counts:
+def _client_by_client(
+    worker: Worker, assignments: Sequence[Assignment], *, listed: bool
+) -> ByPrefix:
     parts: dict[str, str] = worker.task.arguments["parts"]
-    total: Counts = {}
+    total: ByPrefix = {prefix: {} for prefix in parts}
     for assignment in assignments:
         with worker.failing_alone(assignment.client):
             client = _with_model(worker, assignment)
@@ -50,13 +60,13 @@ def _client_by_client(worker: Worker, assignments: Sequence[Assignment], *, list
                 if counts and listed:
                     own = metrics_of(worker.objective, counts).items()
                     metrics |= {f"{prefix}_{k}": v for k, v in own if isinstance(v, int | float)}
-            total = add_counts([total, joined(measured)])
+            total = {prefix: add_counts([total[prefix], measured[prefix]]) for prefix in parts}
             if metrics:
                 worker.reply.clients.append(ClientResult(assignment.client, metrics=metrics))
     return total
 
 
-def _in_one_pass(worker: Worker, assignments: Sequence[Assignment]) -> Counts | None:
+def _in_one_pass(worker: Worker, assignments: Sequence[Assignment]) -> ByPrefix | None:
     """None where that might not give what their own turns would. Those also name any failure."""
     has_own_models = _is_personal(worker) or any(part.groups for part in assignments)
     personalizes = type(worker.learner).personalize is not Learner.personalize
@@ -78,7 +88,7 @@ def _in_one_pass(worker: Worker, assignments: Sequence[Assignment]) -> Counts | 
     except Exception as error:
         raise_if_task_is_over(error, worker.device)
         return None
-    return joined(measured)
+    return measured
 
 
 def _is_personal(worker: Worker) -> bool:
@@ -102,3 +112,21 @@ def _measure(worker: Worker, client: Client, parts: Iterable[Samples]) -> Counts
         )
         for samples in parts
     )
+
+
+_COUNTS = Measured(
+    "counts by class, and scores in groups, where every count is 0 or at least {min_count}"
+)
+KINDS = [
+    Kind(
+        name="evaluate",
+        run=evaluate,
+        arguments=Arguments,
+        occasion="For an evaluation",
+        entries={"test": _COUNTS, "validation": _COUNTS},
+        fields={"clients": "sums over its samples, such as the loss and how many were right"},
+        private_by=ANY_UNIT,
+        in_secure_sum=True,
+        in_study=every_study,
+    )
+]

@@ -1,12 +1,27 @@
-"""The first task of every session: what data does the site hold?"""
+"""The first task of every session: what data does the site hold? And what has it spent?"""
+
+from typing import Annotated
+
+from pydantic import Field
 
 from endpoint_functions.data.description import recipe_of
 from endpoint_functions.data.loading import opened, source_key
 from endpoint_functions.data.survey import schema
 from endpoint_functions.data.survey.disclosure import names_shared_by
-from endpoint_functions.site.min_samples import check_size
+from endpoint_functions.entries import ByClient, Entry, Sizes
+from endpoint_functions.entries.summary import Summary
+from endpoint_functions.site.guards.limits import check_size
+from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.study.leaving import SPENT
+from endpoint_functions.study.terms import Closed
 from endpoint_functions.train.distributed.ranks import count_processes
+
+_SIZES = "how many samples it has for training, validation and testing"
+_FEW_HELD_OUT = (
+    "it holds out fewer than {{min_count}} samples for {}, so those are neither counted nor "
+    "evaluated. Hold out a larger share"
+)
 
 
 def survey(worker: Worker, share: int) -> None:
@@ -16,6 +31,10 @@ def survey(worker: Worker, share: int) -> None:
     policy = worker.workspace.policy
     with worker.timing_load(), names_shared_by(policy.min_count if policy else 1):
         found = schema.survey(clients, objective, private=worker.site.privacy is not None)
+        if policy:
+            from endpoint_functions.statistics.sources import scale_as_described  # slow to import
+
+            scale_as_described(found["summary"], clients, objective, policy.min_count)
         first_of_source = {source_key(own): n for n, own in reversed(list(enumerate(clients)))}
         found["fingerprints"] = {
             str(position): worker.fingerprint(clients[position])
@@ -27,7 +46,53 @@ def survey(worker: Worker, share: int) -> None:
             ]
     if worker.site.trains:
         check_size(worker, sum(found["train"]))
+    elif policy:  # a test site evaluates all its samples together, so no part of them is small
+        every = map(
+            sum, zip(found["train"], found["test"], found.pop("validation", [0]), strict=True)
+        )
+        found |= {"train": list(every), "test": [0]}
     if worker.site.pools_clients:  # one client that only trains. Each source's site has the rest
         found |= {"train": [sum(found["train"])], "test": [0], "validation": []}
         found |= {"labels": [], "guesses": [], "summary": {}}
-    worker.reply.value = found
+    worker.reply.notices, worker.reply.entries = found.pop("guesses"), found
+
+
+class _Nonce(Closed, frozen=True):
+    nonce: Annotated[str, Field(max_length=64)]
+
+
+KINDS = [
+    Kind(
+        name="survey",
+        run=survey,
+        occasion="At the start of a run",
+        entries={
+            "train": Sizes(_SIZES),
+            "test": Sizes(_SIZES, if_small=_FEW_HELD_OUT.format("testing")),
+            "validation": Sizes(_SIZES, if_small=_FEW_HELD_OUT.format("validation")),
+            "summary": Summary(
+                "the names and kinds of the input columns, or the size of an input; the mean and "
+                "variance of each column, channel and target, as far as `describe` shows them; "
+                "categories, classes and words that at least {min_count} samples share, and which "
+                "columns have others or have gaps"
+            ),
+            "labels": ByClient("how many samples each class has, if each has at least {min_count}"),
+            "fingerprints": Entry("a 64-bit hash of the data, which shows if it changes"),
+        },
+        fields={"spent": SPENT},
+        opens=True,
+        private_by=ANY_UNIT,
+        in_secure_sum=True,
+        in_study=every_study,
+    ),
+    Kind(  # by which a private run learns of charges whose replies it never read
+        name="ledger",
+        run=lambda worker, share: None,
+        arguments=_Nonce,
+        occasion="When a private run ends or resumes",
+        fields={"spent": SPENT},
+        private_by=ANY_UNIT,
+        in_secure_sum=True,
+        in_study=lambda study: study.privacy,
+    ),
+]

@@ -5,16 +5,21 @@ from dataclasses import replace
 from functools import partial
 
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.entries.sums import Measured
 from endpoint_functions.learners import Learner
 from endpoint_functions.learners.fedprox import ProximalLearner
-from endpoint_functions.site import outbound
-from endpoint_functions.site.min_samples import check_coverage
+from endpoint_functions.site.guards.plain import refuse_infinite_loss
+from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.study.differences import refusal_of
+from endpoint_functions.study.leaving import SPENT
+from endpoint_functions.study.terms import Closed, Study
 from endpoint_functions.train.batched.steps import Trained
 from endpoint_functions.train.client import KEPT, Client, reported_by, tensors_of
 from endpoint_functions.train.cohort import Batching, Turn, Work, train_cohort
-from endpoint_functions.train.measure import Counts, add_counts, counts_to_json
+from endpoint_functions.train.measure import Counts, add_counts
 from endpoint_functions.wire.mean import Update
+from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.replies import ClientResult
 
 
@@ -46,12 +51,11 @@ def _batching(worker: Worker) -> Batching | None:
     """None where each client's own update is needed."""
 
     def accept(update: Update, trained: list[Trained], seconds: float) -> Update:
-        update = outbound.from_client(worker, update)
+        update = worker.guards.from_client(update, {})
         worker.reply.clients += [ClientResult(*own, seconds=seconds) for own in trained]
         return update
 
-    needs_each = worker.task.single or not outbound.SUIT_A_GROUP.issuperset(outbound.BEFORE_MEAN)
-    needs_each |= worker.site.privacy is not None or worker.workspace.policy is not None
+    needs_each = worker.task.single or not worker.guards.safe_on_a_mean
     mu = None if needs_each else _proximal_term(worker.learner)
     return None if mu is None else Batching(mu, accept)
 
@@ -81,21 +85,21 @@ def _take_turns(
         return None if task.single else update
 
     mean = train_cohort(worker, task.shares[share], work, accept, summed=summed, batching=batching)
-    worker.reply.counts = counts_to_json(local)
+    if local:
+        worker.reply.entries["local"] = local
     return None if task.single else mean
 
 
 def _accept(worker: Worker, turn: Turn, position: int) -> tuple[Update, Counts]:
     """The client's update, and the counts of its own model if `evaluate_local` asks for them."""
     task, reply, assignment, client = worker.task, worker.reply, turn.assignment, turn.client
-    check_coverage(worker, client)
-    update = outbound.from_client(worker, turn.update)
+    update = worker.guards.from_client(turn.update, client.state)
     result = _result_of(worker, client)
-    outbound.refuse_infinite_loss(result.loss or 0)
+    refuse_infinite_loss(result.loss or 0)
     trains = task.kind == "train"
     counts = client.measure() if trains and client.training.evaluate_local else {}
     if task.single:
-        outbound.add_to_reply(worker, reply, position, update, client.state)
+        worker.guards.send(reply, position, update, client.state)
     if trains and client.state:
         try:
             worker.workspace.write_state(assignment, task, client.state)
@@ -137,3 +141,57 @@ def _call_learner(worker: Worker, method: str, client: Client) -> Update:
         client.state[KEPT] = tensors_of(client, kept)
     scalars = {name: float(value) for name, value in client.scalars.items()}
     return Update((client.index,), client.samples, {g: groups[g] for g in worker.layouts}, scalars)
+
+
+class _Method(Closed, frozen=True):
+    method: str
+
+
+def _approved_method(arguments: Json, study: Study) -> Json:
+    if arguments["method"] not in study.asks:
+        raise refusal_of(
+            [f"it is asked for the learner's {arguments['method'][:64]!r}"], study.code
+        )
+    return arguments
+
+
+_UPDATE = "the update: the model's weights after training or gradients, and the algorithm's sums"
+_LEARNED = {
+    "updates": _UPDATE,
+    "blobs": _UPDATE,
+    "clients": "its number of samples and steps, and its mean loss",
+    "spent": SPENT,
+}
+KINDS = [
+    Kind(
+        name="train",
+        run=train,
+        occasion="In each round",
+        entries={"local": Measured("with evaluate_local, what an evaluation tells")},
+        fields=_LEARNED,
+        trains=True,
+        private_by=ANY_UNIT,
+        in_secure_sum=True,
+        in_study=every_study,
+    ),
+    Kind(
+        name="ask",
+        run=ask,
+        arguments=_Method,
+        occasion="When the algorithm asks a second time",
+        fields=_LEARNED,
+        trains=True,
+        private_by=("sample", "group"),
+        in_study=lambda study: study.asks,
+        under_study=_approved_method,
+    ),
+    Kind(
+        name="personalize",
+        run=personalize,
+        occasion="For an algorithm with personal models",
+        fields=_LEARNED | dict.fromkeys(("updates", "blobs"), "this site's own model, whole"),
+        trains=True,
+        private_by=("sample", "group"),
+        in_study=lambda study: study.personal,
+    ),
+]

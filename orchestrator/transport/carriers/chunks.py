@@ -11,11 +11,11 @@ from pydantic import Field
 from endpoint_functions.common.errors import BadReplyError
 from endpoint_functions.wire import chunks
 from endpoint_functions.wire.chunks import Manifest, Wanted
-from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.messages import Json, parse
+from endpoint_functions.wire.replies import ReplyModel
 from orchestrator.support.progress import log
 from orchestrator.transport.caller import RetryingCaller, TransferStats
 from orchestrator.transport.event_loop import together
-from orchestrator.transport.replies import ReplyModel, parse
 
 LOADS_IN_FLIGHT = 4
 PASSES = 4

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from endpoint_functions.transfer.stores import DamagedBlobError, open_store
-from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.messages import Json, parse
+from endpoint_functions.wire.replies import ReplyModel
 from orchestrator.transport.caller import RetryingCaller, TransferStats
-from orchestrator.transport.replies import ReplyModel, parse
 
 T = TypeVar("T")
 TRIES = 3

@@ -1,7 +1,7 @@
 """What a site's `Privacy` means for its tasks, whatever else the orchestrator says.
 
-`admit` comes before any work. Privacy by sample or group then lies in `train.private`, and privacy
-by client in the three stages here: each client's change is clipped, and their sum is noised.
+Privacy by sample or group lies in `train.private`. By client it is here: each client's change is
+clipped, and their sum is noised.
 """
 
 from dataclasses import replace
@@ -11,48 +11,63 @@ import torch
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.learners import Learner
 from endpoint_functions.privacy.accountant import Work
+from endpoint_functions.site.guards.base import Guard, State
 from endpoint_functions.site.worker import Worker
 from endpoint_functions.train.private import refusals
 from endpoint_functions.train.private.randomness import SecretRandom
 from endpoint_functions.wire.mean import Update, working_dtype
-from endpoint_functions.wire.replies import Spent
+from endpoint_functions.wire.replies import Reply, Spent
 
 ONE_RELEASE = Work("client", rate=1.0, steps=1)
 """The orchestrator knows who takes part in a round, so sampling clients earns nothing."""
 
-_WITHOUT_MODEL = ("survey", "describe", "ledger")
-_BY_CLIENT = ("check", "train", "evaluate")
-_BY_STEP = (*_BY_CLIENT, "ask", "personalize")
 _SAMPLES = "_samples"
 
 
-def admit(worker: Worker) -> None:
-    """Refuse a task that could release something of the training samples without noise."""
-    site, task, privacy = worker.site, worker.task, worker.site.privacy
-    if privacy is None:
-        return
-    if site.pools_clients:
-        raise RefusalError("a private site does not pool its clients. Use FedAvg")
-    if task.kind in _WITHOUT_MODEL:
-        return
-    if task.kind not in (_BY_CLIENT if privacy.unit == "client" else _BY_STEP):
-        raise RefusalError(
-            f"a task of the kind {task.kind!r} would not be private by {privacy.unit}, so the site "
-            "refuses it. Use an algorithm such as FedAvg"
-        )
-    if not all(0 <= client - site.first_client < len(site.clients) for client in task.clients):
-        raise RefusalError("its task names a client that it does not have")
-    if task.kind == "evaluate":
-        if not {*task.arguments["parts"].values()} <= {"test", "validation"}:
+class PrivacyGuard(Guard):
+    def admit(self) -> None:
+        """Refuse a task that would run the model on training samples without noise."""
+        worker, task, kind = self.worker, self.task, self.kind
+        site, privacy = worker.site, worker.site.privacy
+        assert privacy is not None
+        if site.pools_clients:
+            raise RefusalError("a private site does not pool its clients. Use FedAvg")
+        if privacy.unit not in kind.private_by:
+            raise RefusalError(
+                f"a task of the kind {kind.name!r} would not be private by {privacy.unit}, so the "
+                "site refuses it. Use an algorithm such as FedAvg"
+            )
+        if not all(0 <= client - site.first_client < len(site.clients) for client in task.clients):
+            raise RefusalError("its task names a client that it does not have")
+        if not {*task.arguments.get("parts", {}).values()} <= {"test", "validation"}:
             raise RefusalError(
                 "a private site measures only its held-out samples, as its training samples' loss "
                 "would leave without noise. Evaluate on 'test' or 'validation'"
             )
-    else:
-        refusals.refuse_training(privacy, site.training)
-    refusals.refuse_objective(privacy, site.objective)
-    if privacy.unit == "client":
-        _admit_by_client(worker)
+        if kind.trains:
+            refusals.refuse_training(privacy, site.training)
+        if kind.trains or "parts" in task.arguments:
+            refusals.refuse_objective(privacy, site.objective)
+            if privacy.unit == "client":
+                _admit_by_client(worker)
+
+    def from_client(self, update: Update, state: State) -> Update:
+        if not is_by_client(self.worker):
+            return update
+        # A client that weighed more in the mean would need more noise. Its size travels beside it.
+        clipped, size = _clipped_change(self.worker, update), update.samples
+        return replace(clipped, samples=min(size, 1), scalars={_SAMPLES: size})
+
+    def from_site(self, update: Update) -> Update:
+        return _with_noise(self.worker, update) if is_by_client(self.worker) else update
+
+    def from_reply(self, reply: Reply) -> Reply:
+        """All its charges are made by now."""
+        site, accountant = self.worker.site, self.worker.accountant
+        if accountant and "spent" in self.kind.fields:
+            every = range(site.first_client, site.first_client + len(site.clients))
+            reply.spent = [Spent(*entry) for entry in accountant.spent(self.task.clients or every)]
+        return reply
 
 
 def _admit_by_client(worker: Worker) -> None:
@@ -64,7 +79,7 @@ def _admit_by_client(worker: Worker) -> None:
         raise RefusalError("under privacy by client, a site sends only its model")
     if len(set(task.clients)) < len(task.clients):
         raise RefusalError("under privacy by client, a client counts once in a sum")
-    # A share waits among the blobs for its noise, where a later task could name it.
+    # A share has no noise until the last one is done, and a later task could name its blob.
     if worker.workspace.policy and len(task.shares) > 1:
         raise RefusalError(
             "under privacy by client, a locked site trains on one worker. Give it workers=1"
@@ -90,7 +105,7 @@ def is_by_client(worker: Worker) -> bool:
     return worker.site.privacy is not None and worker.site.privacy.unit == "client"
 
 
-def clip_change(worker: Worker, update: Update) -> Update:
+def _clipped_change(worker: Worker, update: Update) -> Update:
     """From one client's weights to its change, of at most the clip's norm. Buffers have none."""
     assert worker.accountant is not None
     if not update.samples:
@@ -117,15 +132,8 @@ def clip_change(worker: Worker, update: Update) -> Update:
     return Update(update.clients, update.samples, {"model": change})
 
 
-def count_once(worker: Worker, update: Update) -> Update:
-    """A client that weighed more in the mean would need more noise. Its size travels beside it."""
-    return replace(update, samples=min(update.samples, 1), scalars={_SAMPLES: update.samples})
-
-
-def add_noise(worker: Worker, update: Update) -> Update:
-    """From the mean of the clients' clipped changes back to weights. Others' updates pass."""
-    if not is_by_client(worker):
-        return update
+def _with_noise(worker: Worker, update: Update) -> Update:
+    """From the mean of the clients' clipped changes back to weights."""
     assert worker.accountant is not None
     if not update.samples:
         return Update(update.clients, 0, {})
@@ -138,12 +146,3 @@ def add_noise(worker: Worker, update: Update) -> Update:
         weights[name] = weights[name] + change.view(weights[name].shape)
     ordered = {name: weights[name] for name in worker.layouts["model"]}
     return Update(update.clients, int(update.scalars[_SAMPLES]), {"model": ordered})
-
-
-def spent(worker: Worker) -> list[Spent]:
-    """For a task's reply, once all its charges are made."""
-    site, task = worker.site, worker.task
-    if task.kind in ("describe", "evaluate") or worker.accountant is None:
-        return []
-    clients = task.clients or range(site.first_client, site.first_client + len(site.clients))
-    return [Spent(*entry) for entry in worker.accountant.spent(clients)]

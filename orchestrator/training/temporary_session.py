@@ -8,8 +8,8 @@ from pathlib import Path
 
 from endpoint_functions.privacy.settings import Privacy
 from endpoint_functions.train.settings import Training
+from orchestrator.session.masked_pool import check_site_count
 from orchestrator.session.placement import placed
-from orchestrator.session.secure_sum import SecureSum, check_site_count
 from orchestrator.session.session import Session
 from orchestrator.storage.blobs import BlobStore
 from orchestrator.storage.files import BLOBS
@@ -20,7 +20,7 @@ from orchestrator.transport.site_spec import SiteSpec
 
 
 @contextmanager
-def passing_session(
+def temporary_session(
     sites: Sequence[tuple[SiteSpec, Channel]], training: Training, *, secure_sum: bool
 ) -> Iterator[Session]:
     """A study's secure sum and privacy hold for it without being asked for."""
@@ -39,9 +39,8 @@ def passing_session(
             folder=folder,
             store=BlobStore(folder / BLOBS),
             training=training,
+            secure_sum=secure_sum,
         )
-        if secure_sum:
-            session.secure_sum = SecureSum(session.sites, session.run)
         if studies and studies[0].privacy:  # its sites refuse any question without it
             session.privacy = Privacy.from_json(studies[0].privacy)
         with closing(session):

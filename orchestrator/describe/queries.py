@@ -1,6 +1,6 @@
-"""Sending the two tasks that answer with a result, and opening what comes back."""
+"""The two questions that need no model: `call` and `describe`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,6 @@ from endpoint_functions.statistics.figures import SiteFigures
 from endpoint_functions.wire import results
 from endpoint_functions.wire.messages import Task
 from orchestrator.describe.description import Description
-from orchestrator.describe.summed import describe_pool
 from orchestrator.schedules.base import TWELVE_HOURS
 from orchestrator.session import session as sessions
 from orchestrator.session.exchange import AbsentError, Exchange
@@ -21,7 +20,6 @@ from orchestrator.session.roster import SiteSession
 from orchestrator.session.session import Session
 from orchestrator.shipping import pack, resolved
 from orchestrator.training.setup import install_setup
-from orchestrator.transport.replies import parse
 from orchestrator.transport.site_errors import SiteError, failure_of
 
 
@@ -48,8 +46,14 @@ def call_sites(
             from orchestrator.studies.stating import stated_call  # an open run needs no study
 
             tasks[site] = replace(task, arguments=stated_call(function, arguments, site.spec.study))
-    in_order = {site: tasks[site] for site in session.sites}
-    return _from_all("the call failed", *_ask_each(session, in_order, lambda value: value))
+    sent, answers = _send(session, {site: tasks[site] for site in session.sites}), {}
+    for exchange in session.as_ended(sent):
+        try:
+            answers[exchange] = exchange.reply and results.from_tensors(exchange.result or {})
+        except BadReplyError as error:
+            exchange.fail(error)
+    _raise_failures("the call failed", [exchange.error for exchange in sent if exchange.error])
+    return {exchange.site.name: answers[exchange] for exchange in sent}
 
 
 def describe_sites(session: Session, min_count: int, objective: Any) -> Description:
@@ -58,11 +62,14 @@ def describe_sites(session: Session, min_count: int, objective: Any) -> Descript
     for site in session.sites:
         install_setup(session, site, chosen)
     task = describing(min_count, TWELVE_HOURS, by_objective=objective is not None)
-    sites = session.secure_sum.sites if session.secure_sum else session.sites
-    figures = _from_all("the data could not be described", *ask(session, sites, task, as_figures))
-    if session.secure_sum:
-        return describe_pool(session, task, figures, min_count)
-    return Description(figures, min_count)
+    pool = session.pool
+    found = pool.totals(_send(session, dict.fromkeys(pool.members or session.sites, task)))
+    _raise_failures("the data could not be described", [e for own in found for e in own.failures])
+    first = {
+        one.site.name: one for own in found for one in reversed([*own.earlier, *own.exchanges])
+    }
+    figures = {s.name: _figures(first[s.name]) for s in session.sites if s.name in first}
+    return Description(figures, None if found[0].site else found[0].entries["columns"])
 
 
 def limit_for(session: Session, asked: int = FEWEST_SAMPLES) -> int:
@@ -75,57 +82,32 @@ def describing(
     min_count: int, deadline: float, *, by_objective: bool, most_samples: int | None = None
 ) -> Task:
     arguments = {"min_count": min_count, "by_objective": by_objective, "most_samples": most_samples}
-    limit = results.MOST_OUTLINE_BYTES
-    return Task(kind="describe", arguments=arguments, result_limit=limit, deadline=deadline)
+    return Task(kind="describe", arguments=arguments, deadline=deadline)
 
 
-def as_figures(value: object) -> SiteFigures:
-    figures = parse(SiteFigures, value)
-    for column in figures.columns.values():
-        cells = [*column.categories.values(), *(size for _, _, size in column.histogram)]
-        counts = [figures.samples, column.count, column.missing, column.unnamed, *cells]
-        ordered = all(
-            low is None or high is None or low <= high for low, high, _ in column.histogram
-        )
-        numeric = column.kind != "codes" or all(map(_is_number, column.categories))
-        if not (ordered and numeric and all(least <= most for least, most in counts)):
-            raise BadReplyError("its figures contradict each other")
+def figures_by_site(
+    session: Session, sites: Iterable[SiteSession], task: Task
+) -> dict[str, SiteFigures]:
+    """What each says on its own, if it answers."""
+    ended = {one.site: one for one in session.as_ended(_send(session, dict.fromkeys(sites, task)))}
+    return {s.name: _figures(ended[s]) for s in session.sites if s in ended and ended[s].entries}
+
+
+def _figures(exchange: Exchange) -> SiteFigures:
+    if "columns" not in exchange.entries:
+        raise BadReplyError(f"{exchange.site.label} sent a description without its columns")
+    figures: SiteFigures = exchange.entries["columns"]
     return figures
 
 
-def ask(
-    session: Session, sites: Iterable[SiteSession], task: Task, check: Callable[[Any], Any]
-) -> tuple[dict[str, Any], dict[str, SiteError]]:
-    """The results that passed `check`, and the errors, both by site and in the sites' order."""
-    return _ask_each(session, dict.fromkeys(sites, task), check)
-
-
-def _ask_each(
-    session: Session, tasks: Mapping[SiteSession, Task], check: Callable[[Any], Any]
-) -> tuple[dict[str, Any], dict[str, SiteError]]:
+def _send(session: Session, tasks: Mapping[SiteSession, Task]) -> list[Exchange]:
     wait = sessions.OFFLINE_SECONDS
-    sent = [session.send(site, task, offline_seconds=wait) for site, task in tasks.items()]
-    found = {exchange: _result(exchange, check) for exchange in session.as_ended(sent)}
-    answers = {exchange.site.name: found[exchange] for exchange in sent if not exchange.error}
-    return answers, {exchange.site.name: exchange.error for exchange in sent if exchange.error}
+    return [session.send(site, task, offline_seconds=wait) for site, task in tasks.items()]
 
 
-def _result(exchange: Exchange, check: Callable[[Any], Any]) -> Any:
-    if exchange.error:
-        return None
-    try:
-        return check(results.from_tensors(exchange.result or {}))
-    except BadReplyError as error:
-        exchange.fail(error)
-        return None
-
-
-def _from_all(
-    headline: str, answers: dict[str, Any], errors: dict[str, SiteError]
-) -> dict[str, Any]:
+def _raise_failures(headline: str, errors: Sequence[SiteError]) -> None:
     if errors:
-        raise failure_of(headline, list(map(_without_training_advice, errors.values())))
-    return answers
+        raise failure_of(headline, list(map(_without_training_advice, errors)))
 
 
 def _without_training_advice(error: SiteError) -> SiteError:
@@ -133,10 +115,3 @@ def _without_training_advice(error: SiteError) -> SiteError:
     if isinstance(error, AbsentError):
         text = text.replace("the schedule's deadline", "deadline=")
     return SiteError(text, error.remote_traceback, error.who)
-
-
-def _is_number(name: str) -> bool:
-    try:
-        return abs(float(name)) <= 1e151
-    except ValueError:
-        return False

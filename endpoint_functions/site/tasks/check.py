@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from endpoint_functions.common.device import peak_memory, reset_peak_memory
 from endpoint_functions.data.samples import FirstBatch
+from endpoint_functions.entries import Entry
 from endpoint_functions.objectives.whole_client import metrics_of
 from endpoint_functions.privacy.accountant import Accountant, Work
-from endpoint_functions.site.privacy import ONE_RELEASE, is_by_client
+from endpoint_functions.site.guards.privacy import ONE_RELEASE, is_by_client
+from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
 from endpoint_functions.site.worker import Worker
 from endpoint_functions.train.measure import measure
 from endpoint_functions.train.private.choice import client_for
@@ -28,11 +30,13 @@ def check(worker: Worker, share: int) -> None:
     if worker.accountant:  # nothing was charged, so nothing that the steps made may show
         loss = None
         client_for(worker, worker.task.shares[share][0])
-    if loss is None or math.isfinite(loss):  # else the loss is the news, and the weights are NaN
+    if loss is None or math.isfinite(loss):
         _evaluate_a_batch(worker)
-    worker.reply.value = {"seconds": seconds, "memory": peak_memory(worker.device), "loss": loss}
+    else:  # that is the news, and the weights are NaN
+        worker.reply.entries["loss"] = loss
+    worker.reply.entries |= {"seconds": seconds, "memory": peak_memory(worker.device)}
     if worker.accountant:
-        worker.reply.value["privacy"] = _forecast(worker, worker.accountant)
+        worker.reply.entries["privacy"] = _forecast(worker, worker.accountant)
 
 
 def _forecast(worker: Worker, accountant: Accountant) -> Json:
@@ -57,3 +61,21 @@ def _evaluate_a_batch(worker: Worker) -> None:
             worker.replica.model, worker.objective, batch, training, worker.device, worker.notice
         )
         metrics_of(worker.objective, counts)
+
+
+KINDS = [
+    Kind(
+        name="check",
+        run=check,
+        occasion="For `check`",
+        entries={
+            **dict.fromkeys(("seconds", "memory"), Entry("the time and memory of one step")),
+            "loss": Entry("its loss, if that is not a finite number"),
+            "privacy": Entry("the noise that a budget would cost"),
+        },
+        trains=True,
+        private_by=ANY_UNIT,
+        in_secure_sum=True,
+        in_study=every_study,
+    )
+]

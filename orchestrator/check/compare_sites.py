@@ -5,8 +5,8 @@ from typing import Any
 
 from orchestrator.check.differences import differences, other_categories
 from orchestrator.check.table import Findings
-from orchestrator.describe.asking import as_figures, ask, describing, limit_for
-from orchestrator.describe.columns import by_column
+from orchestrator.describe.queries import describing, figures_by_site, limit_for
+from orchestrator.describe.summary import by_column
 from orchestrator.describe.warnings import MOST_OF_A_KIND, warnings_of
 from orchestrator.session.session import Session
 from orchestrator.support.formatting import printable
@@ -24,10 +24,10 @@ def compare_sites(session: Session, timeout: float, findings: Findings) -> None:
 
     idle = [site for site in session.sites if site.survey and not site.maybe_busy]
     task = describing(limit_for(session), timeout, by_objective=True, most_samples=MOST_SAMPLES)
-    figures, errors = ask(session, idle, task, as_figures)
+    figures = figures_by_site(session, idle, task)
     findings.doubts += warnings_of(by_column(figures), label_codes=False)
     for row in findings.rows:
-        if row.site in errors and not row.problems:
+        if row.site in {site.name for site in idle} - figures.keys() and not row.problems:
             row.warnings.append(
                 "its values could not be compared with the other sites'. Federation.describe (or "
                 "`fedspan describe`) waits longer, and names any cause"

@@ -7,7 +7,7 @@ from endpoint_functions.learners import Learner
 from orchestrator.algorithms import Algorithm
 from orchestrator.algorithms.pooled import Pooled
 from orchestrator.schedules.base import Schedule
-from orchestrator.session.secure_sum import check_site_count
+from orchestrator.session.masked_pool import check_site_count
 from orchestrator.transport.site_spec import SiteSpec
 
 

@@ -1,0 +1,185 @@
+"""A description as an entry: a site's own figures, or its columns' tallies for a secure sum.
+
+What is *wanted* of a sum is JSON: "kinds" has what the sites call each column, "named" has by
+public key and column the categories that a site has named, and "edges" has by column those of a
+histogram. The first sum gives the moments, and the second the histograms that suit them.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from endpoint_functions.common.errors import BadReplyError, RefusalError
+from endpoint_functions.data.survey.summaries import moments
+from endpoint_functions.entries import Entry, Peers, SmallCells
+from endpoint_functions.secure.fixed_point import from_powers, from_wide, powers, to_wide
+from endpoint_functions.statistics.columns import Cell, Cells, Column, ColumnStore, Tally
+from endpoint_functions.statistics.figures import NONE, ColumnFigures, SiteFigures
+from endpoint_functions.statistics.small_cells import (
+    FAR,
+    figures_of,
+    least_named,
+    shown_count,
+    site_figures,
+)
+from endpoint_functions.wire.messages import Json, as_json, parse
+from endpoint_functions.wire.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Described:
+    """At the site, the columns that have not yet lost their small cells."""
+
+    store: ColumnStore
+    min_count: int
+
+
+class Columns(Entry):
+    """Its value is `Described`, or `SiteFigures` that leave as they are, also in a secure sum."""
+
+    is_summed = True
+
+    def write(self, value: Described | SiteFigures) -> Json:
+        return as_json(_figures(value))
+
+    def read(self, sent: Any) -> SiteFigures:
+        figures = parse(SiteFigures, sent)
+        for column in figures.columns.values():
+            cells = [*column.categories.values(), *(size for _, _, size in column.histogram)]
+            counts = [figures.samples, column.count, column.missing, column.unnamed, *cells]
+            ordered = all(
+                low is None or high is None or low <= high for low, high, _ in column.histogram
+            )
+            numeric = column.kind != "codes" or all(
+                abs(_number(name)) <= 1e151 for name in column.categories
+            )
+            if not (ordered and numeric and all(least <= most for least, most in counts)):
+                raise BadReplyError("its figures contradict each other")
+        return figures
+
+    def limited(self, value: Described | SiteFigures, limit: SmallCells) -> Any:
+        return replace(value, min_count=max(value.min_count, limit.min_count))
+
+    def outline(self, value: Described | SiteFigures) -> Json:
+        """Its columns' names and kinds, and the categories that it may name. No count is in it."""
+        if isinstance(value, SiteFigures):
+            return as_json(value)
+        figures = _figures(value)
+        columns = {
+            name: ColumnFigures(
+                own.kind, NONE, NONE, categories=dict.fromkeys(own.categories, NONE)
+            )
+            for name, own in figures.columns.items()
+        }
+        return as_json(replace(figures, samples=NONE, columns=columns))
+
+    def wanted(self, outlines: Mapping[str, SiteFigures]) -> Json | None:
+        if any(own.samples != NONE for own in outlines.values()):
+            return None
+        kinds: dict[str, list[str]] = {}
+        vouchers: dict[tuple[str, str], str] = {}
+        for key, own in outlines.items():
+            for name, column in own.columns.items():
+                kinds[name] = sorted({*kinds.get(name, ()), column.kind})
+                vouchers |= {(name, category): key for category in column.categories}
+        named: Json = {}
+        for (name, category), key in vouchers.items():
+            named.setdefault(key, {}).setdefault(name, []).append(category)
+        return {
+            "kinds": kinds,
+            "named": named,
+            "edges": {},
+            "labels": sorted({name for own in outlines.values() for name in own.labels}),
+            "is_table": all(own.is_table for own in outlines.values()),
+            "min_count": max(own.min_count for own in outlines.values()),
+        }
+
+    def encode(self, value: Described, wanted: Json, peers: Peers) -> dict[str, Tensor]:
+        # Some site must vouch for each category, or any name could be looked up in the pool.
+        own, asked = _figures(value).columns, wanted["named"].get(peers.own, {})
+        if not wanted["named"].keys() <= set(peers.all) or not all(
+            name in own and own[name].categories.keys() >= set(texts)
+            for name, texts in asked.items()
+        ):
+            raise RefusalError(
+                "it was asked to count a category that no site has named. If its data has just "
+                "changed, describe it again"
+            )
+        store, counts, sums = value.store, [value.store.samples], []
+        for name in wanted["kinds"]:
+            column = store.column(name)
+            counts += _counts(column, _categories(wanted, name), wanted["edges"].get(name))
+            sums += powers(*moments(column.values if column.names is None else np.empty(0)))
+        return {"counts": torch.tensor(counts), "powers": to_wide(sums, "a sum of squares")}
+
+    def decode(self, totals: Tensors, wanted: Json) -> SiteFigures:
+        least = wanted["min_count"]
+        columns = {name: figures_of(tally, least) for name, tally in _tallies(totals, wanted)}
+        samples = shown_count(int(totals["counts"][0]), least)
+        return SiteFigures(samples, columns, wanted["labels"], wanted["is_table"], least)
+
+    def finer(self, totals: Tensors, wanted: Json) -> Json | None:
+        """Edges at multiples of a power of ten, at least ten to a deviation."""
+        edges = {}
+        for name, tally in () if wanted["edges"] else _tallies(totals, wanted):
+            if tally.kind == "numbers" and tally.std > 1e-12 * abs(tally.mean):
+                power = math.floor(math.log10(tally.std / 10))
+                ends = (tally.mean + side * FAR * tally.std for side in (-1, 1))
+                first, last = (round(end / 10.0**power) for end in ends)
+                edges[name] = [float(f"{multiple}e{power}") for multiple in range(first, last + 1)]
+        return wanted | {"edges": edges} if edges else None
+
+
+def _figures(value: Described | SiteFigures) -> SiteFigures:
+    return value if isinstance(value, SiteFigures) else site_figures(value.store, value.min_count)
+
+
+def _categories(wanted: Json, column: str) -> list[str]:
+    return sorted({text for own in wanted["named"].values() for text in own.get(column, ())})
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _counts(column: Column, categories: Sequence[str], edges: Sequence[float] | None) -> list[int]:
+    """In the order in which `_tallies` reads them."""
+    counts = [*column.cell(), column.missing, column.holders]
+    codes = {name: code for code, name in enumerate(column.names or ())}
+    for text in categories:
+        value = _number(text) if column.names is None else codes.get(text, math.nan)
+        counts += column.cell(column.values == value)
+    if edges:  # an edge is a cell of its own, as round values are the ones that many share
+        numbers = column if column.names is None else Column(np.empty(0))
+        places = sum(np.searchsorted(edges, numbers.values, side) for side in ("left", "right"))
+        counts += np.concatenate(numbers.count_by(places, 2 * len(edges) + 1)).tolist()
+    return counts
+
+
+def _tallies(totals: Tensors, wanted: Json) -> Iterator[tuple[str, Tally]]:
+    if totals["counts"].min() < 0:
+        raise ValueError("a count is negative")
+    counts, sums = iter(totals["counts"][1:].tolist()), from_wide(totals["powers"])
+    for place, (name, kinds) in enumerate(wanted["kinds"].items()):
+        known, missing, holders = Cell(next(counts), next(counts)), next(counts), next(counts)
+        named = {text: Cell(next(counts), next(counts)) for text in _categories(wanted, name)}
+        numbers, mean, variance = from_powers(*sums[3 * place : 3 * place + 3])
+        tally = Tally("codes", known, missing, holders, mean, variance, categories=named)
+        tally.unnamed = [known.values - sum(cell.values for cell in named.values())]
+        tally.closest = tally.std
+        if numbers < known.values:
+            tally.kind, tally.least_named = "text", least_named(len(named))
+        elif "numbers" in kinds or "codes" not in kinds:
+            tally.kind = "numbers"
+        if edges := wanted["edges"].get(name):
+            size = 2 * len(edges) + 1
+            tally.cells = Cells.on_grid(edges, *np.fromiter(counts, int, 2 * size).reshape(2, size))
+        yield name, tally
