@@ -17,7 +17,7 @@ from endpoint_functions.common.names import import_by_name
 from endpoint_functions.data import agree_schema
 from endpoint_functions.models.base import Family, Model
 from endpoint_functions.models.batch_norm import in_form
-from endpoint_functions.models.lora import split_lora, with_lora
+from endpoint_functions.models.lora import freezes_base, split_lora, with_lora
 from endpoint_functions.models.own import needs_of_module
 from endpoint_functions.objectives import Objective
 
@@ -48,7 +48,8 @@ def needs(model: object) -> dict[str, Any]:
     model = Model(model) if isinstance(model, str) else model
     if not isinstance(model, Model):
         return needs_of_module(model)
-    return _family(model).needs(split_lora(model)[0])
+    family, (plain, lora) = _family(model), split_lora(model)
+    return family.needs(family.as_frozen_base(plain) if freezes_base(lora) else plain)
 
 
 def agree(

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from endpoint_functions.common.checks import check_count, plain_value
@@ -18,6 +19,7 @@ class Model:
     """A model by name, sized to the sites' data. Options go to its constructor.
 
     With `pretrained`, it starts from published weights, with their preprocessing and a fresh head.
+    A Hugging Face model also takes `dtype`, the type of its weights, and the `revision` to load.
     """
 
     name: str
@@ -27,6 +29,8 @@ class Model:
     def __init__(self, name: str, pretrained: bool = False, **options: Any) -> None:
         if not isinstance(name, str) or not isinstance(pretrained, bool):
             raise FedspanError("Model takes a name, then pretrained=True or False, then options.")
+        if isinstance(options.get("dtype"), torch.dtype):
+            options["dtype"] = str(options["dtype"]).removeprefix("torch.")
         try:
             options = json.loads(json.dumps(options, sort_keys=True, default=plain_value))
         except (TypeError, ValueError) as error:
@@ -69,6 +73,10 @@ class Family(ABC):
     @abstractmethod
     def build(self, model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
         """The model on the CPU. Its structure must not depend on `pretrained`."""
+
+    def as_frozen_base(self, model: Model) -> Model:
+        """The model with the defaults that suit weights that are never trained."""
+        return model
 
     def head(self, network: nn.Module, objective: Objective) -> list[str]:
         """The modules that get no pretrained weights, so that LoRA must train them whole."""

@@ -5,6 +5,7 @@ and a finished run loads without them.
 """
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _MODELS_FOR = {
     "SequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
 }
 _LOADING_ERRORS = (OSError, ValueError, RuntimeError)
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class HuggingFace(Family):
@@ -36,12 +38,20 @@ class HuggingFace(Family):
     def claims(self, name: str) -> bool:
         return "/" in name or name.endswith(".json") or Path(name, "config.json").is_file()
 
+    def as_frozen_base(self, model: Model) -> Model:
+        if not model.pretrained:
+            return model
+        return Model(model.name, True, **{"dtype": "auto", **model.options})
+
     def needs(self, model: Model) -> dict[str, Any]:
         config = _config(model)
         schema: dict[str, Any] = {"config": json.loads(config.to_json_string(use_diff=False))}
         schema["family"] = "hugging_face"
         schema["pretrained_tokens"] = model.pretrained  # Run.load builds without `pretrained`
-        if _has_files(model) and (tokenizer := published(_location(model))):
+        # Without this key a run is in float32, whatever its config says.
+        if "dtype" in model.options and schema["config"].get("dtype") in ("bfloat16", "float16"):
+            schema["weights_dtype"] = schema["config"]["dtype"]
+        if _has_files(model) and (tokenizer := published(_location(model), _revision(model))):
             schema["tokenizer"] = tokenizer
         wanted = {"schema": schema, "tokens": True, "pretrained": model.pretrained}
         return wanted | {"encoder_decoder": config.is_encoder_decoder} | context_of(config)
@@ -65,12 +75,13 @@ class HuggingFace(Family):
                 "Choose another model or objective."
             )
         network: Any
+        dtype = _DTYPES[schema.get("weights_dtype", "float32")]
         if model.pretrained and task != "SequenceClassification":
-            network = _pretrained(kind, model, config=config)
+            network = _pretrained(kind, model, dtype, config=config)
         else:
-            network = _fresh(kind, model, config)
+            network = _fresh(kind, model, dtype, config)
         if model.pretrained and task == "SequenceClassification":
-            trained = _pretrained(kind, model, config=config, ignore_mismatched_sizes=True)
+            trained = _pretrained(kind, model, dtype, config=config, ignore_mismatched_sizes=True)
             network.base_model.load_state_dict(trained.base_model.state_dict())
         result: nn.Module = network
         return result
@@ -83,7 +94,7 @@ class HuggingFace(Family):
 
     def stage(self, model: Model) -> None:
         self.needs(model)
-        _pretrained(require("transformers", "text").AutoModel, model)
+        _pretrained(require("transformers", "text").AutoModel, model, "auto")
 
 
 def _location(model: Model) -> str:
@@ -94,8 +105,29 @@ def _has_files(model: Model) -> bool:
     return not (model.name.startswith(_TYPE) or model.name.endswith(".json"))
 
 
+def _revision(model: Model) -> str | None:
+    return model.options.get("revision")
+
+
+def _config_options(model: Model) -> dict[str, Any]:
+    options = dict(model.options)
+    if (revision := options.pop("revision", None)) is not None:
+        if not isinstance(revision, str):
+            raise FedspanError(f"revision is a commit, tag or branch as text, not {revision!r}.")
+        if not _has_files(model) or Path(_location(model)).is_dir():
+            raise FedspanError(f"{model.name} is not on the Hub, so it has no revision to pin.")
+    if options.get("dtype") == "auto":
+        del options["dtype"]
+    if options.get("dtype", "float32") not in list(_DTYPES):
+        raise FedspanError(
+            f"dtype is {', '.join(map(repr, _DTYPES))} or 'auto' for the checkpoint's own, not "
+            f"{options['dtype']!r}."
+        )
+    return options
+
+
 def _config(model: Model) -> Any:
-    library = require("transformers", "text")
+    library, options = require("transformers", "text"), _config_options(model)
     if model.name.startswith(_TYPE):
         kind = model.name.removeprefix(_TYPE)
         if kind not in library.CONFIG_MAPPING:
@@ -104,17 +136,19 @@ def _config(model: Model) -> Any:
         config = library.AutoConfig.for_model(kind)
     else:
         try:
-            config = library.AutoConfig.from_pretrained(_location(model), trust_remote_code=False)
+            config = library.AutoConfig.from_pretrained(
+                _location(model), revision=_revision(model), trust_remote_code=False
+            )
         except _LOADING_ERRORS as error:
             raise _unavailable(model, "config", error) from error
-    for name in model.options:
+    for name in options:
         if not hasattr(config, name):
             hint = did_you_mean(name, config.to_dict())
             raise FedspanError(f"the config of {model.name} has no option {name!r}.{hint}")
     # Made anew, because a config derives some sizes from others.
     written = {} if model.name.startswith(_TYPE) else config.to_dict()
     try:
-        return type(config)(**written | dict(model.options))
+        return type(config)(**written | options)
     except Exception as error:  # its validation errors have no other common base
         raise FedspanError(f"the options of {model!r} do not make a model: {error}") from error
 
@@ -163,14 +197,21 @@ def _fit_tokens(config: Any, schema: dict[str, Any], model: Model) -> None:
         config.decoder_start_token_id = config.pad_token_id
 
 
-def _fresh(kind: Any, model: Model, config: Any) -> Any:
+def _fresh(kind: Any, model: Model, dtype: torch.dtype, config: Any) -> Any:
     try:
-        return kind.from_config(config, dtype=torch.float32)
+        network = kind.from_config(config, dtype=dtype)
     except (ValueError, TypeError, RuntimeError) as error:
         raise FedspanError(f"the options of {model!r} do not make a model: {error}") from error
+    # Some layers overflow in half precision, and only `from_pretrained` keeps them in float32.
+    kept = [*(network._keep_in_fp32_modules_strict or ())]
+    kept += (network._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        if tensor.dtype == dtype and any(re.search(part.replace("*", ".*"), name) for part in kept):
+            tensor.data = tensor.data.float()
+    return network
 
 
-def _pretrained(kind: Any, model: Model, **options: Any) -> Any:
+def _pretrained(kind: Any, model: Model, dtype: torch.dtype | str, **options: Any) -> Any:
     if not _has_files(model):
         raise FedspanError(
             f"{model.name} is a config, which has no weights. Leave out pretrained=True, or name "
@@ -178,15 +219,22 @@ def _pretrained(kind: Any, model: Model, **options: Any) -> Any:
         )
     try:
         return kind.from_pretrained(
-            _location(model), dtype=torch.float32, trust_remote_code=False, **options
+            _location(model),
+            dtype=dtype,
+            revision=_revision(model),
+            trust_remote_code=False,
+            **options,
         )
     except _LOADING_ERRORS as error:
         raise _unavailable(model, "weights", error) from error
 
 
 def _unavailable(model: Model, what: str, error: Exception) -> FedspanError:
+    fetch = f"fedspan data stage --model {model.name}"
+    if revision := _revision(model):
+        fetch = f"hf download {model.name} --revision {revision}"
     return FedspanError(
         f"cannot load the {what} of {model!r} ({error}). Check the name or path, and the options. "
-        f"Without a network, run `fedspan data stage --model {model.name}` where there is one, "
+        f"Without a network, run `{fetch}` where there is one, "
         "and copy the Hugging Face cache if the disk is not shared."
     )

@@ -21,9 +21,27 @@ def split_lora(model: Model) -> tuple[Model, dict[str, Any] | None]:
     return Model(model.name, model.pretrained, **options), lora
 
 
+def freezes_base(lora: dict[str, Any] | None) -> bool:
+    """Some settings train parts of the base too, or change them when the adapter is made."""
+    if lora is None or lora.get("modules_to_save") or lora.get("trainable_token_indices"):
+        return False
+    keeps_weights = lora.get("init_lora_weights", True) in (True, False, "gaussian")
+    return keeps_weights and lora.get("bias", "none") == "none"
+
+
+def _in_float32(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return inputs[0].float(), *inputs[1:]
+
+
 def with_lora(network: nn.Module, settings: dict[str, Any], head: list[str]) -> nn.Module:
-    """Only the adapter and the head, which has no pretrained weights, stay trainable."""
+    """Only the adapter and the head, which has no pretrained weights, stay trainable.
+
+    Both are float32 whatever the base is, as half precision would round small steps away.
+    """
     peft = require("peft", "lora")
+    for part in map(network.get_submodule, head):
+        if any(weight.element_size() < 4 for weight in part.parameters()):
+            part.float().register_forward_pre_hook(_in_float32)
     defaults: dict[str, Any] = {
         "modules_to_save": head or None,
         "fan_in_fan_out": any(type(layer).__name__ == "Conv1D" for layer in network.modules()),

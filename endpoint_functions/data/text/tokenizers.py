@@ -172,11 +172,13 @@ def padded(rows: Sequence[list[int]], pad: int) -> dict[str, Tensor]:
     }
 
 
-def published(name: str) -> Json | None:
+def published(name: str, revision: str | None = None) -> Json | None:
     """The tokenizer of a Hugging Face name or folder, if it has one."""
     library = require("transformers", "text")
     try:
-        loaded = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        loaded = library.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
     except (OSError, ValueError) as error:
         raise FedspanError(
             f"cannot load the tokenizer of {name} ({error}). Check the name. Without a network, "

@@ -57,7 +57,7 @@ def save(model: Any, info: Json, folder: Path) -> Network:
         _amend(folder / "adapter_config.json", changes)
         libraries, files = (*libraries, "peft"), "a peft adapter, which needs its base"
     else:
-        whole: Any = own_copy(model) if _is_adapted(model) else model
+        whole: Any = own_copy(model).float() if _is_adapted(model) else model  # or merging rounds
         (whole.merge_and_unload() if _is_adapted(model) else whole).save_pretrained(folder)
         _amend(folder / "config.json", _for_use(network.config, schema))
     if network.can_generate():
@@ -92,7 +92,7 @@ def _base_to_name(model: Any, info: Json) -> str | None:
     named = stored_model(info)
     if named is None:
         return str(model.active_peft_config.base_model_name_or_path or "") or None
-    if not named.pretrained or named.options.keys() != {"lora"}:
+    if not named.pretrained or named.options.keys() - {"lora", "dtype"}:
         return None
     if getattr(model.config, "is_decoder", False) and not info["schema"]["config"]["is_decoder"]:
         return None  # its published config would let it look ahead
