@@ -21,8 +21,9 @@ from endpoint_functions.learners.catalog import LEARNERS
 from endpoint_functions.models import Model, build_model
 from endpoint_functions.models.backbone import FrozenBackbone
 from endpoint_functions.objectives import OBJECTIVES, Objective
+from endpoint_functions.objectives.lightning import LightningSteps
 from endpoint_functions.privacy.settings import Plan, Privacy
-from endpoint_functions.train.settings import Training
+from endpoint_functions.train.settings import Training, Unset
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.roles import TensorRoles
 
@@ -42,7 +43,12 @@ def describe_site(setup: SiteSetup) -> tuple[Json, list[Any]]:
         "format": FORMAT,
         "data": data_to_json(setup.clients, encode),
         "first_client": setup.first_client,
-        "training": {name: encode(value) for name, value in vars(setup.training).items()},
+        "training": {
+            name: encode(value)
+            for name, value in vars(setup.training).items()
+            # A LightningModule keeps its optimizer unless one of these was given.
+            if not (isinstance(value, Unset) and isinstance(setup.objective, LightningSteps))
+        },
         "objective": _by_name("objectives", setup.objective) or encode(setup.objective),
         "learner": _by_name("learners", setup.learner) or encode(setup.learner),
         "device": setup.device,
@@ -156,7 +162,7 @@ def _build(package: str, value: Json, decode: Callable[[Any], Any]) -> Any:
 
 def _encode(value: Any, code: list[Any]) -> Any:
     """Subclasses of the plain types may behave in their own way, so they count as code."""
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, Unset):
         return value
     if type(value) is list:
         return [_encode(item, code) for item in value]

@@ -1,9 +1,11 @@
 """A LightningModule's own `training_step` and `validation_step`, as an objective."""
 
+import copy
 import inspect
 import sys
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,39 +15,32 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.seeding import seeded
 from endpoint_functions.objectives.base import Metrics, Objective
 from endpoint_functions.objectives.batches import batch_size
-from endpoint_functions.objectives.lightning_trainer import defines, is_lightning_class, trainer_of
+from endpoint_functions.objectives.lightning_trainer import (
+    Loader,
+    Session,
+    defines,
+    is_installed,
+    nothing,
+    package_of,
+    replacing,
+)
 
-_INTO_STEP = "Move its work into training_step"
-_BY_OPTIMIZER = "Move its work into the optimizer or a scheduler"
-_BY_TENSOR_HOOK = "Use a hook on the parameters"
 _REFUSED_HOOKS = {
-    "backward": _INTO_STEP,
-    "on_before_backward": _INTO_STEP,
-    "on_before_batch_transfer": _INTO_STEP,
-    "transfer_batch_to_device": "Give the batch a method to(device)",
-    "on_after_backward": _BY_TENSOR_HOOK,
-    "on_before_optimizer_step": _BY_TENSOR_HOOK,
-    "on_before_zero_grad": "Move its work into on_train_batch_end",
-    "optimizer_step": _BY_OPTIMIZER,
-    "optimizer_zero_grad": _BY_OPTIMIZER,
-    "configure_gradient_clipping": "Use Training(max_grad_norm=...)",
     "configure_callbacks": "Use patience= and on_round=",
     "configure_model": "Build the layers in __init__",
     "configure_sharded_model": "Build the layers in __init__",
-    "on_validation_model_eval": "Override train()",
-    "on_validation_model_train": "Override train()",
+    "training_epoch_end": "Lightning 2 has on_train_epoch_end in its place",
+    "validation_epoch_end": "Lightning 2 has on_validation_epoch_end in its place",
 }
 
 
 def brings_steps(model: object) -> bool:
     """Whether a module, its class, or a function that builds it has Lightning's `training_step`."""
-    if not sys.modules.keys() & {"lightning", "pytorch_lightning"}:
-        return False
-    if callable(model) and not isinstance(model, type | nn.Module):
+    if callable(model) and not isinstance(model, type | nn.Module) and is_installed():
         with seeded(0):
             model = model()
     kind = model if isinstance(model, type) else type(model)
-    return is_lightning_class(kind) and defines(kind, "training_step")
+    return package_of(kind) is not None and defines(kind, "training_step")
 
 
 def refuse_what_cannot_run(model: nn.Module) -> None:
@@ -64,51 +59,37 @@ def refuse_what_cannot_run(model: nn.Module) -> None:
 
 
 class LightningSteps(Objective):
-    """The default objective of a LightningModule. `LightningOptimization` does the rest."""
+    """The default objective of a LightningModule. It trains in `train.lightning`."""
+
+    _epoch = 0
+
+    def __init__(self, target: str | None = None) -> None:
+        if target is not None:
+            self.target = target
+
+    def note_epochs(self, done: int) -> None:
+        """An evaluation has no client's own count, so its `current_epoch` follows the rounds."""
+        self._epoch = max(done - 1, 0)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        trainer = trainer_of(model)
-        in_hand = ((place, samples) for own, place, samples in trainer.step if own is batch)
-        place, trainer.samples = next(in_hand, (0, 1.0))
-        trainer.training = True
-        trainer.outputs[id(batch)] = output = _call(model, "training_step", batch, place)
-        loss = _loss_in(output)
-        if loss is None:
-            raise FedspanError("training_step must return the loss, or a dict with the key 'loss'")
-        return loss
+        """For an algorithm that takes gradients and no steps, and so has no Trainer."""
+        loss = _training_loss(model, model.on_after_batch_transfer(batch, 0), 0)
+        return torch.zeros((), requires_grad=True) if loss is None else loss
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         return self.measure_pass(model, [(batch, batch_size(batch))])
 
     def measure_pass(self, model: Any, batches: Iterable[tuple[Any, int]]) -> dict[str, Tensor]:
         """One validation epoch. Each logged name has a sum and a weight."""
-        trainer = trainer_of(model)
-        trainer.begin(model, training=False)
-        only_tests = defines(type(model), "test_step") and not defines(
-            type(model), "validation_step"
-        )
-        stage = "test" if only_tests else "validation"
-        getattr(model, f"on_{stage}_start")()
-        getattr(model, f"on_{stage}_epoch_start")()
-        count, losses = 0, []
-        for place, (batch, samples) in enumerate(batches):
-            count, trainer.samples = count + samples, samples
-            loss = _evaluate(model, stage, batch, place)
-            if loss is not None:
-                losses.append(loss.detach().float().reshape(()) * samples)
-        trainer.samples = count
-        getattr(model, f"on_{stage}_epoch_end")()
-        trainer.end_epoch()
-        getattr(model, f"on_{stage}_end")()
-        if "samples" in trainer.sums:
+        refuse_what_cannot_run(model)
+        evaluation = _Evaluation(model, batches)
+        logged, count = evaluation.run(self._epoch), torch.tensor(evaluation.count)
+        if "samples" in logged:
             raise FedspanError("the history has test_samples of its own. Log yours by another name")
-        if "loss" in trainer.sums:
-            total = trainer.sums.pop("loss") * count / trainer.weights["loss"]
-        else:
-            total = torch.stack(losses).sum()
-        counts = {"loss": total, "count": torch.tensor(count)}
-        for name, logged in trainer.sums.items():
-            counts |= {f"sum {name}": logged, f"weight {name}": torch.tensor(trainer.weights[name])}
+        loss = logged.pop("loss", float(evaluation.total) / max(evaluation.counted, 1))
+        counts = {"loss": loss * count.double(), "count": count}
+        for name, value in logged.items():
+            counts |= {f"sum {name}": value * count.double(), f"weight {name}": count}
         return counts
 
     def metrics(self, counts: Mapping[str, Tensor]) -> Metrics:
@@ -120,32 +101,71 @@ class LightningSteps(Objective):
         return metrics
 
 
-def _evaluate(model: Any, stage: str, batch: Any, place: int) -> Tensor | None:
-    """One batch's loss, unless it was logged. If the module gives none, `training_step`'s."""
-    trainer, output = trainer_of(model), None
-    getattr(model, f"on_{stage}_batch_start")(batch, place)
-    if defines(type(model), f"{stage}_step"):
-        output = _call(model, f"{stage}_step", batch, place)
-    getattr(model, f"on_{stage}_batch_end")(output, batch, place)
-    if "loss" in trainer.sums:
-        return None
-    if (loss := _loss_in(output)) is not None:
-        return loss
-    with trainer.deaf():
-        return _loss_in(_call(model, "training_step", batch, place))
+class _Evaluation(Session):
+    """The loss is the one that is logged, or else the one returned, or else `training_step`'s."""
+
+    def __init__(self, model: Any, batches: Iterable[tuple[Any, int]]) -> None:
+        super().__init__(model)
+        self._batches = batches
+        self.count = self.counted = 0
+        self.total: Tensor | float = 0.0
+
+    def run(self, epoch: int) -> dict[str, float]:
+        model, kind = self.model, type(self.model)
+        validates = defines(kind, "validation_step")
+        only_tests = defines(kind, "test_step") and not validates
+        missing = {} if validates or only_tests else {"validation_step": nothing}
+        with self.running(plugins=[]) as trainer, replacing(model, **missing):
+            trainer.fit_loop.epoch_progress.current.completed = epoch
+            # Only the end of the batches tells their number.
+            loader = Loader(self._counted, sys.maxsize)
+            (trainer.test if only_tests else trainer.validate)(model, loader, verbose=False)
+            return self.logged()
+
+    def _counted(self) -> Iterator[Any]:
+        for batch, samples in self._batches:
+            self.samples, self.count = samples, self.count + samples
+            yield batch
+
+    def on_validation_batch_end(
+        self, _trainer: Any, model: Any, output: Any, batch: Any, place: int, *_: Any
+    ) -> None:
+        if self.has_logged("loss"):
+            return
+        if (loss := _loss_in(output)) is None:
+            with _leaving_no_trace(model):
+                loss = _training_loss(model, batch, place)
+        if loss is not None:
+            self.total = self.total + loss.detach().float().reshape(()) * self.samples
+            self.counted += int(self.samples)
+
+    on_test_batch_end = on_validation_batch_end
 
 
-def _call(model: Any, step: str, batch: Any, place: int) -> Any:
-    batch = model.on_after_batch_transfer(batch, 0)
-    kind: Any = type(model)
-    arguments = (batch, place) if _takes_place(kind, step) else (batch,)
-    return getattr(model, step)(*arguments)
+def _training_loss(model: Any, batch: Any, place: int) -> Tensor | None:
+    parameters = inspect.signature(model.training_step).parameters.values()
+    takes_place = len(parameters) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    with replacing(model, log=nothing):
+        return _loss_in(model.training_step(batch, *[place] * takes_place))
 
 
-@lru_cache(maxsize=16)
-def _takes_place(kind: Any, step: str) -> bool:
-    _, *parameters = inspect.signature(getattr(kind, step)).parameters.values()
-    return len(parameters) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
+@contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """What a step collects within it, in a list, a buffer or a torchmetrics object, is dropped."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            return value.clone()
+        if isinstance(value, dict | list | set | deque):
+            value = copy.copy(value)
+            if isinstance(value, dict):
+                value.update({key: copied(item) for key, item in value.items()})
+        return value
+
+    with ExitStack() as stack:
+        for module in list(model.modules()):
+            stack.enter_context(replacing(module, **copied(vars(module))))
+        yield
 
 
 def _loss_in(output: Any) -> Tensor | None:

@@ -1,147 +1,182 @@
-"""What a LightningModule finds at a site in place of its Trainer. Lightning is not imported."""
+"""Lightning's own Trainer, set up to leave the device, the data and the process to the site.
 
-from collections.abc import Iterator, Mapping
+Lightning goes by two names, so its classes are looked up in the package that the module is from.
+"""
+
+import importlib
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
 
 from endpoint_functions.common.errors import FedspanError
 
-_PACKAGES = ("lightning", "pytorch_lightning")
+_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _STAGES = ("train", "training", "val", "valid", "validation", "test")
+_LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+_NOT_THE_USERS_DOING = "You defined a `validation_step` but|.*available but not used"
 
 
-def is_lightning_class(kind: type) -> bool:
-    return any(base.__name__ == "LightningModule" and _is_theirs(base) for base in kind.__mro__)
+def package_of(kind: type) -> str | None:
+    """None unless it is a class of LightningModule."""
+    bases = (base for base in kind.__mro__ if base.__name__ == "LightningModule")
+    return next(filter(None, (_PACKAGES.get(_origin(base)) for base in bases)), None)
+
+
+def is_installed() -> bool:
+    return any(map(find_spec, _PACKAGES))
 
 
 def defines(kind: type, method: str) -> bool:
     """Whether the user's class has a method of its own, and not only Lightning's."""
     owner = next((base for base in kind.__mro__ if method in vars(base)), None)
-    return owner is not None and not _is_theirs(owner)
+    return owner is not None and _origin(owner) not in _PACKAGES
 
 
-def _is_theirs(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in _PACKAGES
+def loads_data(kind: type) -> bool:
+    return any(defines(kind, name) for name in ("prepare_data", *_LOADERS))
 
 
-def trainer_of(model: Any) -> "SiteTrainer":
-    """The model's trainer, attached on first use. The model is a worker's copy."""
-    if not isinstance(model._trainer, SiteTrainer):
-        trainer = SiteTrainer()
-        for module in model.modules():
-            if is_lightning_class(type(module)):
-                vars(module).update(
-                    _trainer=trainer,
-                    log=trainer.log,
-                    print=print,
-                    optimizers=lambda use_pl_optimizer=True: trainer.optimizers[0],
-                    lr_schedulers=lambda: trainer.scheduler,
-                )
-    attached: SiteTrainer = model._trainer
-    return attached
+def _origin(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
 
 
-class SiteTrainer:
-    """It answers what a module commonly asks its trainer, and refuses the rest by name.
+@contextmanager
+def replacing(module: object, /, **attributes: object) -> Iterator[None]:
+    own = vars(module)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
 
-    The objective and `LightningOptimization` set where training stands. It owns what `self.log`
-    was given since `begin`, as sums weighted by samples, which is how Lightning averages an epoch.
-    """
 
-    global_rank = local_rank = 0
-    world_size = num_devices = 1
-    is_global_zero = True
-    sanity_checking = testing = predicting = False
-    logger = None
-    loggers = ()
+def nothing(*_: object, **__: object) -> None:
+    pass
 
-    def __init__(self) -> None:
-        self.current_epoch = self.global_step = 0
-        self.training = True
-        self.optimizers: list[Any] = []
-        self.scheduler: Any = None
-        self.step: list[tuple[Any, int, float]] = []
-        """The batches in hand, each with its place in the epoch and its samples."""
-        self.outputs: dict[int, Any] = {}
+
+class Loader:
+    """Batches for a Trainer. With a length, it reads none ahead."""
+
+    def __init__(self, batches: Callable[[], Iterator[Any]], length: int) -> None:
+        self._batches, self._length = batches, length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches()
+
+    def __len__(self) -> int:
+        return self._length
+
+
+class Session:
+    """One call of a Trainer on a worker's model. A subclass's `on_...` methods are its callback."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.lightning: Any = importlib.import_module(str(package_of(type(model))))
+        self.trainer: Any = None
         self.samples = 1.0
-        """How many samples a number that is logged now stands for."""
-        self.sums: dict[str, Tensor] = {}
-        self.weights: dict[str, float] = {}
+        """Those of the batch in hand, which Lightning would have to guess."""
         self._names: dict[str, str] = {}
-        self._metrics: dict[str, Any] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise FedspanError(
-            f"the LightningModule uses trainer.{name}, which a site does not have. Give the "
-            "module that value as an argument instead"
-        )
-
-    @property
-    def validating(self) -> bool:
-        return not self.training
-
-    def begin(self, model: nn.Module, *, training: bool) -> None:
-        """Forget the last client's numbers, with those inside its torchmetrics."""
-        self.training, self.step, self.outputs, self.samples = training, [], {}, 1.0
-        self.sums, self.weights, self._names, self._metrics = {}, {}, {}, {}
-        module: Any
-        for module in model.modules():
-            if _is_metric(module):
-                module.reset()
-
-    def log(
-        self,
-        name: str,
-        value: Any,
-        *_: object,
-        reduce_fx: Any = "mean",
-        batch_size: int | None = None,
-        **__: object,
-    ) -> None:
-        """`LightningModule.log`. Its other options say only where and when to show a number."""
-        if reduce_fx not in ("mean", "avg", torch.mean):
-            raise FedspanError(f"self.log({name!r}) can only be averaged. Leave out reduce_fx")
-        if _is_metric(value):
-            self._metrics[name] = value
-            return
-        if isinstance(value, Mapping) or torch.as_tensor(value).numel() != 1:
-            raise FedspanError(f"self.log({name!r}) needs one number")
-        short, weight = _without_stage(name), batch_size or self.samples
-        if (earlier := self._names.setdefault(short, name)) != name:
-            raise FedspanError(f"self.log got {earlier!r} and {name!r}, both {short!r}. Rename one")
-        number = torch.as_tensor(value).detach().reshape(()).float()
-        self.sums[short] = self.sums.get(short, 0) + number * weight
-        self.weights[short] = self.weights.get(short, 0) + weight
+        self._error: BaseException | None = None
 
     @contextmanager
-    def deaf(self) -> Iterator[None]:
-        """What is logged within it is dropped."""
-        heard = self.sums, self.weights, self._names, self._metrics
-        self.sums, self.weights, self._names, self._metrics = {}, {}, {}, {}
+    def running(self, *, plugins: list[Any], **options: Any) -> Iterator[Any]:
+        lightning, model = self.lightning, self.model
+        hooks = {name: getattr(self, name) for name in dir(type(self)) if name.startswith("on_")}
+        callback = lightning.Callback()
+        vars(callback).update(hooks)
+        for module in model.modules():  # they may hold another client's counts
+            if hasattr(type(module), "compute") and hasattr(type(module), "reset"):
+                module.reset()
+        of_data = ("prepare_data", "setup", "teardown") if loads_data(type(model)) else ()
+        environments = importlib.import_module(f"{lightning.__name__}.plugins.environments")
+        strategy, trainer = _site_classes(lightning)
+        warnings.filterwarnings("ignore", _NOT_THE_USERS_DOING)
+        banner = logging.getLogger(f"{lightning.__name__}.utilities.rank_zero")
+        banner.addFilter(is_warning := lambda record: record.levelno >= logging.WARNING)
         try:
-            yield
+            self.trainer = trainer(
+                strategy=strategy(device=model.device),
+                accelerator="cpu",  # the one that does nothing; the strategy has the device
+                # Otherwise it would take a batch job's variables for a cluster of its own.
+                plugins=[environments.LightningEnvironment(), *plugins],
+                callbacks=[callback],
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+                inference_mode=False,
+                max_epochs=-1,
+                **options,
+            )
+            with replacing(model, log=self._log, **dict.fromkeys(of_data, nothing)):
+                yield self.trainer
+        except SystemExit:  # its answer to Ctrl-C
+            if isinstance(self._error, KeyboardInterrupt):
+                raise self._error from None
+            raise
         finally:
-            self.sums, self.weights, self._names, self._metrics = heard
+            banner.removeFilter(is_warning)
+            model.trainer = None
 
-    def end_epoch(self) -> None:
-        """Compute and reset the torchmetrics that were logged as objects."""
-        metrics, self._metrics = self._metrics, {}
-        for name, metric in metrics.items():
-            self.log(name, metric.compute())
-        for metric in metrics.values():
-            metric.reset()
+    def on_exception(self, _trainer: Any, _model: Any, error: BaseException) -> None:
+        self._error = error
+
+    def has_logged(self, short: str) -> bool:
+        return short in self._names
+
+    def logged(self) -> dict[str, float]:
+        """The last epoch's numbers, without their stage: the history has prefixes of its own."""
+        found = self.trainer.callback_metrics
+        return {short: float(found[name]) for short, name in self._names.items() if name in found}
+
+    def _log(self, name: str, value: Any, *_where: object, **options: Any) -> None:
+        """The history has no place for steps, so every number is logged for its epoch."""
+        if options.get("reduce_fx", "mean") not in ("mean", "avg", torch.mean):
+            raise FedspanError(f"self.log({name!r}) can only be averaged. Leave out reduce_fx")
+        stage, _, rest = name.replace("/", "_", 1).partition("_")
+        short = rest if stage in _STAGES and rest else name
+        if (earlier := self._names.setdefault(short, name)) != name:
+            raise FedspanError(f"self.log got {earlier!r} and {name!r}, both {short!r}. Rename one")
+        options = options | {"on_step": False, "on_epoch": True, "logger": False}
+        options["batch_size"] = options.get("batch_size") or self.samples
+        type(self.model).log(self.model, name, value, **options)
 
 
-def _is_metric(value: object) -> bool:
-    return isinstance(value, nn.Module) and hasattr(value, "compute") and hasattr(value, "reset")
+@cache
+def _site_classes(lightning: Any) -> tuple[type, type]:
+    class SiteStrategy(lightning.strategies.SingleDeviceStrategy):  # type: ignore[misc]
+        setup_environment = model_to_device = teardown = nothing
+
+    def unknown(name: str) -> property:
+        def get(trainer: Any) -> Any:
+            if sys._getframe(1).f_globals["__name__"].partition(".")[0] not in _PACKAGES:
+                _refuse(name)
+            return getattr(lightning.Trainer, name).fget(trainer)
+
+        return property(get)
+
+    class SiteTrainer(lightning.Trainer):  # type: ignore[misc]
+        """Lightning would answer these for one round, where a module means the whole run."""
+
+        max_epochs, max_steps = unknown("max_epochs"), unknown("max_steps")
+        estimated_stepping_batches = unknown("estimated_stepping_batches")
+
+    return SiteStrategy, SiteTrainer
 
 
-def _without_stage(name: str) -> str:
-    """The history has prefixes of its own."""
-    stage, _, rest = name.replace("/", "_", 1).partition("_")
-    return rest if stage in _STAGES and rest else name
+def _refuse(name: str) -> NoReturn:
+    raise FedspanError(
+        f"the LightningModule uses trainer.{name}, and a site does not know how long the run will "
+        "be. Give the module that value as an argument instead"
+    )

@@ -137,7 +137,10 @@ class Batches:
         steps = [batches[start : start + count] for start in range(0, len(batches), count)]
         if self._limits is None:
             return steps
-        return [step if count > 1 else [torch.cat(step)] for step in self._limits.covering(steps)]
+        return [
+            step if len(step) <= count else torch.cat(step).tensor_split(count)
+            for step in self._limits.covering(steps)
+        ]
 
     def _order(self, size: int) -> Tensor:
         if self.training.shuffle:

@@ -14,11 +14,12 @@ from torch import Tensor
 from endpoint_functions.common.device import seed_device
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import derive_seed
+from endpoint_functions.objectives.lightning import LightningSteps
 from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, walltime_limit
 from endpoint_functions.train.distributed.ranks import count_processes, fit_data_parallel
 from endpoint_functions.train.fit import Fit, autocast, fit
-from endpoint_functions.train.lightning import optimization_for
+from endpoint_functions.train.lightning import LightningOptimization, optimization_for
 from endpoint_functions.train.measure import Counts, measure
 from endpoint_functions.train.own_loop import with_client
 from endpoint_functions.train.settings import Training
@@ -61,6 +62,8 @@ class Client:
         self.index, self.round, self.options = assignment.client, task.round, task.options
         self.model, self.device = self._replica.model, worker.device
         self.training = worker.training
+        if isinstance(worker.objective, LightningSteps):
+            worker.objective.note_epochs(task.round * self.training.epochs)
         self.samples = min(len(self._train), self.training.max_samples or len(self._train))
         own = {group: worker.read(blob) for group, blob in assignment.groups.items()}
         self.received: dict[str, Tensors] = {**worker.received(), **own}
@@ -125,6 +128,12 @@ class Client:
                 correct=correct,
                 micro_batches=self._micro_batches,
             )
+        elif isinstance(optimization, LightningOptimization):
+            steps, parts = (
+                batches.steps(self._micro_batches),
+                self._micro_batches * training.accumulate,
+            )
+            result = optimization.fit(batches, steps, parts=parts, correct=correct)
         else:
             steps = batches.steps(self._micro_batches)
             result = fit(

@@ -14,7 +14,7 @@ from endpoint_functions.objectives.base import Objective, feeds_itself, is_pure
 from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, MicroBatches
 from endpoint_functions.train.optimization import Optimization
-from endpoint_functions.train.own_loop import reportable, run_loop
+from endpoint_functions.train.own_loop import run_loop
 from endpoint_functions.train.replica import Replica
 from endpoint_functions.train.settings import PRECISIONS, Training
 
@@ -91,12 +91,12 @@ def fit(
         if feeds_itself(objective):
             steps = ([(batch, 1.0)] for batch in objective.feed(model, batches, memory))
         losses, sizes = [], []
-        for step in optimization.around(steps, batches):
+        for step in steps:
             # The loss stays on the device: reading it would stall the next step.
             losses.append(_take_step(optimizer, scaler, partial(backward, step)))
             sizes.append(batches.last_size)
-        count, loss = len(losses), _weighted_mean(losses, sizes)
-        metrics = reportable(optimization.metrics(), optimization.worker.notice)
+            optimization.after_step()
+        count, loss, metrics = len(losses), _weighted_mean(losses, sizes), {}
     replica.after_training()
     return Fit(count, metrics.pop("loss", loss), metrics, optimization.steady_sgd())
 

@@ -1,7 +1,16 @@
-"""A LightningModule's optimizer, scheduler and training hooks, around the ordinary loop."""
+"""One fit of a LightningModule, through Lightning's own Trainer.
 
-from collections.abc import Iterable, Iterator, Mapping
+The Trainer reads fedspan's batches, and a callback brings in the algorithm's correction and what
+the client kept. A client's epochs and steps count on across rounds.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.objectives.lightning import (
@@ -9,23 +18,22 @@ from endpoint_functions.objectives.lightning import (
     brings_steps,
     refuse_what_cannot_run,
 )
-from endpoint_functions.objectives.lightning_trainer import defines, trainer_of
+from endpoint_functions.objectives.lightning_trainer import (
+    Loader,
+    Session,
+    defines,
+    loads_data,
+    replacing,
+)
 from endpoint_functions.train.batches import Batches, MicroBatches
+from endpoint_functions.train.fit import Fit
 from endpoint_functions.train.optimization import Optimization, checked_scheduler
-from endpoint_functions.train.settings import Training
+from endpoint_functions.train.optimizers import build_optimizer
+from endpoint_functions.train.own_loop import before_each_step, reportable
+from endpoint_functions.train.settings import Training, optimizer_settings_given
+from endpoint_functions.train.state_dicts import unflatten
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.tensors import Tensors
-
-_OF_OPTIMIZER = (
-    "optimizer",
-    "lr",
-    "lr_decay",
-    "momentum",
-    "weight_decay",
-    "optimizer_options",
-    "parameter_groups",
-)
-_OF_DATA = ("prepare_data", "setup", "train_dataloader", "val_dataloader")
 
 
 def optimization_for(
@@ -42,141 +50,228 @@ def optimization_for(
 
 
 class LightningOptimization(Optimization):
-    """Steps as Lightning's Trainer does. A client's epochs and steps count on across rounds."""
+    """It has an optimizer only once the Trainer has asked the module for it."""
 
     def __init__(self, worker: WorkerView, training: Training, lr: float, kept: Tensors) -> None:
-        self._model: Any = worker.replica.model
-        refuse_what_cannot_run(self._model)
-        if training.compile:
+        self.worker, self.training, self._lr, self._kept = worker, training, lr, kept
+        self.progress: dict[str, Any] = unflatten(kept) if kept else {}
+        self.samples_with_a_loss = 0.0
+        self._configured: tuple[Any, Any] = None, None
+
+    def fit(
+        self,
+        batches: Batches,
+        steps: Iterable[MicroBatches],
+        *,
+        parts: int,
+        correct: Callable[[], None] | None,
+        average: Callable[[], None] | None = None,
+    ) -> Fit:
+        """A step has at most so many `parts`. `average` shares gradients between processes."""
+        worker, replica = self.worker, self.worker.replica
+        refuse_what_cannot_run(replica.model)
+        if self.training.compile:
             raise FedspanError("compile does not reach a training_step. Leave it out")
-        if worker.task.round <= 1 and any(defines(type(self._model), name) for name in _OF_DATA):
+        if worker.task.round <= 1 and loads_data(type(replica.model)):
             worker.notice(
                 "the site's data is used, so the LightningModule's prepare_data, setup and "
                 "dataloader methods are not called"
             )
-        self._trainer = trainer = trainer_of(self._model)
-        trainer.begin(self._model, training=True)
-        trainer.current_epoch = trainer.global_step = self._place = 0
-        self._interval, self._frequency = "step", 1
-        super().__init__(worker, training, lr, kept)
-        trainer.optimizers, trainer.scheduler = [self.optimizer], self.scheduler
+        replica.train(replica.model)
+        fit = _Fit(self, batches, iter(steps), parts, correct, average)
+        with replacing(replica.model, **self._in_place_of_the_modules()):
+            fit.run()
+        replica.after_training()
+        self.samples_with_a_loss = fit.counted
+        metrics = reportable(fit.metrics(), worker.notice)
+        loss = metrics.pop("loss", float(fit.total) / fit.counted if fit.counted else None)
+        return Fit(fit.steps, loss, metrics, self.steady_sgd())
 
-    def build(self, lr: float) -> tuple[Any, Any]:
-        training, defaults = self.training, Training()
-        if not defines(type(self._model), "configure_optimizers"):
-            return super().build(lr)
-        if named := [n for n in _OF_OPTIMIZER if getattr(training, n) != getattr(defaults, n)]:
+    def _in_place_of_the_modules(self) -> dict[str, Any]:
+        worker, training = self.worker, self.training
+        if defines(type(worker.replica.model), "configure_optimizers"):
+            if not (given := optimizer_settings_given(worker.training)):
+                return {}
             name = getattr(training.optimizer, "__name__", training.optimizer)
-            self.worker.notice(
-                f"Training sets {named[0]}, so its optimizer, {name}, takes the place of the "
+            worker.notice(
+                f"Training sets {given[0]}, so its optimizer, {name}, takes the place of the "
                 "LightningModule's configure_optimizers. Leave that out to use the module's"
             )
-            return super().build(lr)
-        optimizer, schedule = _only_optimizer(self._model.configure_optimizers())
-        if training.scheduler and schedule:
-            raise FedspanError("Training and configure_optimizers both give a scheduler. Keep one")
-        if training.scheduler:
-            return optimizer, checked_scheduler(training.scheduler(optimizer), optimizer)
-        if not schedule:
-            return optimizer, None
-        self._interval = schedule.get("interval", "epoch")
-        self._frequency = schedule.get("frequency", 1)
-        if self._interval not in ("step", "epoch"):
-            raise FedspanError(f"a scheduler's interval is step or epoch, not {self._interval!r}")
-        return optimizer, checked_scheduler(schedule.get("scheduler"), optimizer)
+        # The Trainer needs torch's own optimizer, as a user's loop does.
+        stock = replace(training, loop=id, precision="fp32", accumulate=1, processes=1, nodes=1)
+        round = max(worker.task.round, 1)
+        return {
+            "configure_optimizers": lambda: build_optimizer(worker.replica, stock, self._lr, round)
+        }
 
-    def around(self, steps: Iterable[MicroBatches], batches: Batches) -> Iterator[MicroBatches]:
-        """An epoch that a round cuts short is ended too, as the model goes to another client."""
-        model, trainer = self._model, self._trainer
-        model.on_fit_start()
-        model.on_train_start()
-        seen = 0
-        for step in steps:
-            if not seen:
-                model.on_train_epoch_start()
-            seen += batches.last_size
-            self._begin_step(step, batches.last_size)
-            yield step
-            trainer.global_step += 1
-            self._place += 1
-            ends_epoch = self._place >= batches.steps_an_epoch
-            self._schedule("step", self._place)
-            if ends_epoch:
-                self._schedule("epoch", trainer.current_epoch + 1)
-            self._end_step()
-            if ends_epoch:
-                self._end_epoch(seen)
-                trainer.current_epoch += 1
-                seen = self._place = 0
-        if seen:
-            self._end_epoch(seen)
-        model.on_train_end()
-        model.on_fit_end()
+    def adopt(self, trainer: Any, config_class: Any) -> None:
+        """Take the Trainer's optimizer and scheduler, and give them what the client kept."""
+        configs = trainer.lr_scheduler_configs
+        if not trainer.optimizers[0].param_groups:
+            raise FedspanError("configure_optimizers must give an optimizer")
+        [optimizer] = trainer.optimizers
+        if self.training.scheduler:
+            if configs:
+                raise FedspanError(
+                    "Training and configure_optimizers both give a scheduler. Keep one"
+                )
+            configs.append(config_class(self.training.scheduler(optimizer), interval="step"))
+        if len(configs) > 1:
+            raise FedspanError(
+                "configure_optimizers gives several schedulers. Use a ChainedScheduler"
+            )
+        scheduler = checked_scheduler(configs[0].scheduler, optimizer) if configs else None
+        self._configured = optimizer, scheduler
+        super().__init__(self.worker, self.training, self._lr, self._kept)
 
-    def _begin_step(self, step: MicroBatches, samples: int) -> None:
-        trainer, accumulate = self._trainer, self.training.accumulate
-        # Micro-batches, which a lack of memory brings, share the place of their batch.
-        first, count = self._place * accumulate, min(accumulate, len(step))
-        trainer.step = [
-            (batch, first + i * count // len(step), share * samples)
-            for i, (batch, share) in enumerate(step)
-        ]
-        for batch, place, size in trainer.step:
-            trainer.samples = size
-            if self._model.on_train_batch_start(batch, place) == -1:
-                raise FedspanError("on_train_batch_start cannot end an epoch. Set Training(steps=)")
-
-    def _end_step(self) -> None:
-        trainer = self._trainer
-        for batch, place, size in trainer.step:
-            trainer.samples = size
-            output = trainer.outputs[id(batch)]
-            outputs = dict(output) if isinstance(output, Mapping) else {"loss": output}
-            outputs["loss"] = outputs["loss"].detach()
-            self._model.on_train_batch_end(outputs, batch, place)
-        trainer.step, trainer.outputs = [], {}
-
-    def _end_epoch(self, samples: int) -> None:
-        self._trainer.samples = samples
-        self._model.on_train_epoch_end()
-        self._trainer.end_epoch()
-
-    def _schedule(self, interval: str, count: int) -> None:
-        if self.scheduler and interval == self._interval and count % self._frequency == 0:
-            self._model.lr_scheduler_step(self.scheduler, None)
-
-    def metrics(self) -> dict[str, float]:
-        sums, weights = self._trainer.sums, self._trainer.weights
-        return {name: float(sums[name]) / weights[name] for name in sums if weights[name]}
+    def build(self, lr: float) -> tuple[Any, Any]:
+        return self._configured
 
     def state_dict(self) -> dict[str, Any]:
-        progress = [self._trainer.current_epoch, self._trainer.global_step, self._place]
-        return super().state_dict() | {"progress": progress}
-
-    def load(self, state: dict[str, Any]) -> None:
-        super().load(state)
-        progress = state.get("progress", (0, 0, 0))
-        self._trainer.current_epoch, self._trainer.global_step, self._place = progress
+        return super().state_dict() | self.progress
 
 
-def _only_optimizer(configured: Any) -> tuple[Any, Mapping[str, Any]]:
-    """From any form that `configure_optimizers` may return: the optimizer, and its schedule."""
-    match configured:
-        case [list(optimizers), schedulers]:
-            schedulers = schedulers if isinstance(schedulers, list) else [schedulers]
-        case {"optimizer": optimizer} | [{"optimizer": optimizer}]:
-            entry = configured if isinstance(configured, Mapping) else configured[0]
-            optimizers = [optimizer]
-            schedulers = [entry["lr_scheduler"]] if "lr_scheduler" in entry else []
-        case [*optimizers]:
-            schedulers = []
-        case _:
-            optimizers, schedulers = [configured], []
-    if len(optimizers) != 1 or not hasattr(optimizers[0], "param_groups"):
-        raise FedspanError("configure_optimizers must give one optimizer, which may have groups")
-    if len(schedulers) > 1:
-        raise FedspanError("configure_optimizers gives several schedulers. Use a ChainedScheduler")
-    if not schedulers:
-        return optimizers[0], {}
-    [schedule] = schedulers
-    return optimizers[0], schedule if isinstance(schedule, Mapping) else {"scheduler": schedule}
+class _Fit(Session):
+    """Feeds the Trainer one epoch after another, until the round's steps are used up."""
+
+    def __init__(
+        self,
+        optimization: LightningOptimization,
+        batches: Batches,
+        steps: Iterator[MicroBatches],
+        parts: int,
+        correct: Callable[[], None] | None,
+        average: Callable[[], None] | None,
+    ) -> None:
+        super().__init__(optimization.worker.replica.model)
+        self._optimization, self._batches, self._steps = optimization, batches, steps
+        self._parts, self._correct, self._average = parts, correct, average
+        self._kept = optimization.progress
+        self._epoch, self._first_step, self._place = self._kept.get("progress", (0, 0, 0))
+        self._upcoming: MicroBatches | None = None
+        self._weight, self._ends_step, self._is_averaged, self._seen = 1.0, False, False, 0.0
+        self._sums, self._weights = defaultdict[str, float](float), defaultdict[str, float](float)
+        self._is_last = False
+        self._trains = self._kept.get("trains") or _requires_grad(self.model)
+        self.total: Tensor | float = 0.0
+        self.counted = 0.0
+        self.steps = 0
+
+    def run(self) -> None:
+        training, model, kept = self._batches.training, self.model, self._kept
+        plugins = []
+        if training.precision != "fp32":
+            precision = "bf16-mixed" if training.precision == "bf16" else "16-mixed"
+            plugins = [self.lightning.plugins.MixedPrecision(precision, model.device.type)]
+            if kept.get("scaler"):  # a round is too short to find the scale anew
+                plugins[0].load_state_dict(kept["scaler"])
+        # The optimizer is built for the parameters that trained when it was first built.
+        trained_first = kept.get("trained_first", self._trains)
+        _set_requires_grad(model, trained_first)
+        with self.running(
+            plugins=plugins,
+            accumulate_grad_batches=self._parts,
+            gradient_clip_val=training.max_grad_norm,
+            limit_val_batches=0,
+        ) as trainer:
+            loop = trainer.fit_loop
+            loop.epoch_progress.current.processed = self._epoch
+            optimizer_progress = loop.epoch_loop.automatic_optimization.optim_progress.optimizer
+            optimizer_progress.step.total.completed = self._first_step
+            self._upcoming = next(self._steps, None)
+            length = self._batches.steps_an_epoch * self._parts
+            trainer.fit(model, Loader(self._epoch_of_batches, length))
+            step = trainer.global_step
+        self.steps = step - self._first_step
+        self._optimization.progress = {
+            "progress": [self._epoch, step, self._place],
+            "trained_first": trained_first,
+            "trains": _requires_grad(model),
+            "in_eval": [name for name, module in model.named_modules() if not module.training],
+            "scaler": trainer.precision_plugin.state_dict(),
+        }
+
+    def metrics(self) -> dict[str, float]:
+        return {name: total / self._weights[name] for name, total in self._sums.items()}
+
+    def _epoch_of_batches(self) -> Iterator[Any]:
+        """The Trainer tells where a step ends by counting batches, so each is given its number."""
+        progress, parts = self.trainer.fit_loop.epoch_loop.batch_progress, self._parts
+        # With only `accumulate`, each batch weighs the same, as it does in any Trainer.
+        is_cut_here = parts > self._batches.training.accumulate or self._average is not None
+        while step := self._upcoming or next(self._steps, None):
+            self._upcoming, first = None, self._place * parts
+            self._place += 1
+            ends_epoch = self._place >= self._batches.steps_an_epoch
+            for number, (batch, share) in enumerate(step):
+                self._ends_step, self._is_averaged = number == len(step) - 1, False
+                progress.current.ready = first + number
+                if self._ends_step and not ends_epoch and len(step) < parts:
+                    progress.current.ready = first + parts - 1
+                    if not number:
+                        self.model.zero_grad()
+                self._is_last = self._ends_step and ends_epoch
+                self._weight = share * parts if is_cut_here else 1.0
+                self.samples = share * self._batches.last_size
+                self._seen += self.samples
+                yield batch
+            if ends_epoch:
+                return
+
+    def on_fit_start(self, trainer: Any, model: Any) -> None:
+        self._optimization.adopt(trainer, self.lightning.utilities.types.LRSchedulerConfig)
+        _set_requires_grad(model, self._trains)
+        for name, module in model.named_modules():
+            module.training &= name not in self._kept.get("in_eval", ())
+        if self._correct:
+            before_each_step(trainer.optimizers[0], torch.no_grad()(self._correct))
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self._note_epoch()
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = self._is_last
+
+    def on_before_backward(self, _trainer: Any, _model: Any, loss: Tensor) -> None:
+        if (weight := self._weight) != 1:
+            loss.register_hook(lambda gradient: gradient * weight)  # type: ignore[no-untyped-call]
+
+    def on_after_backward(self, *_: Any) -> None:
+        if self._average and self._ends_step and not self._is_averaged:
+            self._is_averaged = True
+            self._average()
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self.on_after_backward()  # which a batch that was skipped has missed
+
+    def on_train_batch_end(self, _trainer: Any, _model: Any, outputs: Any, *_: Any) -> None:
+        if outputs and outputs.get("loss") is not None:
+            loss = outputs["loss"].float().reshape(()) * self._parts  # the Trainer divided it
+            self.total, self.counted = self.total + loss * self.samples, self.counted + self.samples
+
+    def on_train_epoch_end(self, trainer: Any, _model: Any) -> None:
+        whole = self._batches.steps_an_epoch
+        if trainer.is_last_batch:  # perhaps early, at the module's wish
+            for _ in range(whole - self._place):
+                next(self._steps, None)
+            self._epoch, self._place = self._epoch + 1, 0
+            self._upcoming = None if trainer.should_stop else next(self._steps, None)
+        trainer.should_stop = self._upcoming is None
+
+    def on_train_end(self, *_: Any) -> None:
+        self._note_epoch()
+
+    def _note_epoch(self) -> None:
+        for name, value in self.logged().items() if self._seen else ():
+            self._sums[name] += value * self._seen
+            self._weights[name] += self._seen
+        self._seen = 0
+
+
+def _requires_grad(model: Any) -> dict[str, bool]:
+    return {name: own.requires_grad for name, own in model.named_parameters()}
+
+
+def _set_requires_grad(model: Any, trains: dict[str, bool]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trains.get(name, parameter.requires_grad))

@@ -1,6 +1,6 @@
 """The optimizer and scheduler of one fit, and what a client keeps of them for its next round."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.train.batches import Batches, MicroBatches
+from endpoint_functions.common.hashing import digest
 from endpoint_functions.train.optimizers import PlainSGD, build_optimizer
 from endpoint_functions.train.settings import Training, optimizer_arguments, optimizer_class
 from endpoint_functions.train.state_dicts import flatten, unflatten
@@ -31,6 +31,7 @@ class Optimization:
         self.optimizer, self.scheduler = self.build(lr)
         self._as_built = [_options(group) for group in self.optimizer.param_groups]
         self._kinds = f"{type(self.optimizer).__name__} {type(self.scheduler).__name__}"
+        self._schedule = self._schedule_as_built()
         if kept:
             self.load(unflatten(kept))
 
@@ -42,19 +43,9 @@ class Optimization:
             return optimizer, None
         return optimizer, checked_scheduler(training.scheduler(optimizer), optimizer)
 
-    def around(self, steps: Iterable[MicroBatches], batches: Batches) -> Iterator[MicroBatches]:
-        """The steps again. Whoever asks for the next has taken the last."""
-        for step in steps:
-            yield step
-            self.after_step()
-
     def after_step(self) -> None:
         if self.scheduler is not None:
             self.scheduler.step()
-
-    def metrics(self) -> dict[str, float]:
-        """Numbers for the history, besides the loss."""
-        return {}
 
     def steady_sgd(self) -> Mapping[str, Any] | None:
         """The optimizer's options, if it is SGD that begins at rest and keeps to one rate."""
@@ -88,6 +79,7 @@ class Optimization:
         return {
             "kinds": self._kinds,
             "groups": changes,
+            "schedule": self._schedule,
             "optimizer": self.optimizer.state_dict()["state"] if keep else None,
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
         }
@@ -102,9 +94,34 @@ class Optimization:
             whole = self.optimizer.state_dict() | {"state": state["optimizer"]}
             self.optimizer.load_state_dict(whole)
         if self.scheduler is not None:
+            steps = _steps_taken(state["scheduler"])
+            # State from version 0.2 does not tell its schedule, which may be this one.
+            if state.get("schedule", self._schedule if steps is None else None) != self._schedule:
+                self._catch_up(steps or 0)
+                return
             self.scheduler.load_state_dict(state["scheduler"])
         for group, changes in zip(self.optimizer.param_groups, state["groups"], strict=True):
             group.update(changes)
+
+    def _schedule_as_built(self) -> str | None:
+        """It differs once a resumed run has another rate, or other options for its scheduler."""
+        if self.scheduler is None:
+            return None
+        options = [{key: group.get(key) for key in _SCHEDULED} for group in self._as_built]
+        built = flatten({"groups": options, "scheduler": self.scheduler.state_dict()})
+        return digest([tensor.tolist() for tensor in built.values()])
+
+    def _catch_up(self, steps: int) -> None:
+        """Take a new schedule to the step that the client has reached."""
+        self.optimizer._opt_called = True  # or torch warns of a schedule that runs ahead
+        for _ in range(steps):
+            self.scheduler.step()
+
+
+def _steps_taken(scheduler: Mapping[str, Any]) -> int | None:
+    if "last_epoch" not in scheduler and scheduler.get("_schedulers"):  # a ChainedScheduler
+        return _steps_taken(scheduler["_schedulers"][0])
+    return scheduler.get("last_epoch")
 
 
 def checked_scheduler(scheduler: Any, optimizer: Any) -> Any:

@@ -46,22 +46,13 @@ def run_loop(
     """Call `adjust` before each of its steps. Return their count, and the numbers that it gave."""
     optimizer, steps = optimization.optimizer, 0
 
-    def before_step(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def count(*_: Any) -> None:
         nonlocal steps
         steps += 1
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            return adjust()
-
-        def adjusted() -> Any:
-            loss = closure()
-            adjust()
-            return loss
-
-        return args[:1], {**kwargs, "closure": adjusted}
 
     optimizer.zero_grad()
-    optimizer.register_step_pre_hook(before_step)
+    optimizer.register_step_pre_hook(count)
+    before_each_step(optimizer, adjust)
     optimizer.register_step_post_hook(lambda *_: optimization.after_step())
     returned = loop(model, batches, optimizer)
     notice, training = optimization.worker.notice, batches.training
@@ -82,6 +73,24 @@ def run_loop(
     if loss is None and returned is not None:
         notice("your loop's result is not in the history. Return a number, or a dict of numbers")
     return steps, {} if loss is None else {"loss": loss}
+
+
+def before_each_step(optimizer: Any, adjust: Callable[[], None]) -> None:
+    """Have `adjust` called once the gradients are there, also where a closure computes them."""
+
+    def before_step(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return adjust()
+
+        def adjusted() -> Any:
+            loss = closure()
+            adjust()
+            return loss
+
+        return args[:1], {**kwargs, "closure": adjusted}
+
+    optimizer.register_step_pre_hook(before_step)
 
 
 def reportable(values: Mapping[Any, Any], notice: Callable[[str], None]) -> dict[str, float]:

@@ -15,6 +15,22 @@ _OPTIMIZERS = {
     if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
 }
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OF_OPTIMIZER = ("optimizer", "lr", "lr_decay", "momentum", "weight_decay")
+
+
+class Unset:
+    """Marks a default that the user did not write. It reads and compares as the plain value."""
+
+
+class _UnsetNumber(Unset, float):
+    pass
+
+
+class _UnsetName(Unset, str):
+    pass
+
+
+_SGD, _RATE, _ONE, _ZERO = _UnsetName("sgd"), _UnsetNumber(0.01), _UnsetNumber(1), _UnsetNumber(0)
 
 
 def optimizer_class(optimizer: str | Callable[..., Any]) -> Callable[..., Any]:
@@ -52,15 +68,15 @@ class Training:
     weight too."""
     shuffle: bool = True
     """Whether each epoch takes the samples in a new order."""
-    optimizer: str | Callable[..., Any] = "sgd"
+    optimizer: str | Callable[..., Any] = _SGD
     """A name in `torch.optim`, or anything called as `optimizer(parameters, lr=...)`."""
-    lr: float | Callable[[int], float] = 0.01
+    lr: float | Callable[[int], float] = _RATE
     """A rate, or a function from the round (from 1) to a rate."""
-    lr_decay: float = 1.0
+    lr_decay: float = _ONE
     """The rate is multiplied by this after every round."""
-    momentum: float = 0.0
+    momentum: float = _ZERO
     """Is passed to the optimizer unless it is 0, so that the optimizer's own default holds."""
-    weight_decay: float = 0.0
+    weight_decay: float = _ZERO
     """Is passed on in the same way as `momentum`."""
     optimizer_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Further keywords for the optimizer, such as `betas`."""
@@ -184,6 +200,12 @@ def optimizer_arguments(training: Training, lr: float) -> dict[str, Any]:
     common = {"momentum": training.momentum, "weight_decay": training.weight_decay}
     nonzero = {name: value for name, value in common.items() if value}
     return {"lr": lr, **nonzero, **training.optimizer_options}
+
+
+def optimizer_settings_given(training: Training) -> list[str]:
+    """Those that the user wrote, whatever their values."""
+    given = [name for name in _OF_OPTIMIZER if not isinstance(getattr(training, name), Unset)]
+    return given + [n for n in ("optimizer_options", "parameter_groups") if getattr(training, n)]
 
 
 def overridden(training: Training, changes: Mapping[str, Any] | Training | None) -> Training:

@@ -5,7 +5,7 @@ import torch
 from endpoint_functions.common.checks import check_number
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.objectives.base import feeds_itself
-from endpoint_functions.train.settings import optimizer_class
+from endpoint_functions.train.settings import optimizer_arguments, optimizer_class
 from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.support.progress import log
 
@@ -32,6 +32,24 @@ def need_sgd(algorithm: Algorithm, setup: Setup) -> None:
             f"{type(algorithm).__name__} reads a gradient from how far the weights moved, which "
             "holds only for SGD. Use optimizer='sgd', with or without momentum"
         )
+    for training in setup.trainings:
+        own = {
+            (group.get("lr"), group.get("momentum")) for group in training.parameter_groups.values()
+        }
+        momentum = optimizer_arguments(training, lr=1.0).get("momentum")
+        unsteady = {
+            "a scheduler": training.scheduler,
+            "keep_optimizer with momentum": training.keep_optimizer and momentum,
+            "a parameter group with a rate or momentum of its own": any(
+                rate not in (None, training.lr) or its not in (None, momentum or 0)
+                for rate, its in own
+            ),
+        }
+        if cause := next(filter(unsteady.get, unsteady), None):
+            raise FedspanError(
+                f"{type(algorithm).__name__} reads a gradient from how far the weights moved, "
+                f"which holds only for SGD at one rate. Leave out {cause}, or use FedProx"
+            )
 
 
 def need_dense_gradients(algorithm: Algorithm, setup: Setup) -> None:

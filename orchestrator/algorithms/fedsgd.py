@@ -32,6 +32,11 @@ class FedSGD(Algorithm):
                     "FedSGD's clients take no steps, so your own loop would never run. "
                     "Give your loss as objective=, or use FedAvg"
                 )
+            if training.scheduler or training.parameter_groups:
+                raise FedspanError(
+                    "FedSGD's clients take no steps, so scheduler and parameter_groups would do "
+                    "nothing. Give lr a function of the round, or use FedAvg"
+                )
             check_server_optimizer(training.optimizer, optimizer_arguments(training, lr=1.0))
         if any(training.epochs > 1 or training.seconds for training in setup.trainings):
             log.warning("FedSGD takes one gradient a round, so epochs and seconds have no effect")

@@ -14,6 +14,7 @@ from endpoint_functions.models import Model, build_model
 from endpoint_functions.models.backbone import FrozenBackbone, hash_of
 from endpoint_functions.models.copies import own_copy, with_shapes
 from endpoint_functions.objectives import Objective
+from endpoint_functions.objectives.lightning import LightningSteps
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.roles import TensorRoles
 from endpoint_functions.wire.tensors import Tensors
@@ -57,8 +58,27 @@ def make_job(
 ) -> Job:
     """A check or an evaluation has no learner and no seed."""
     module = build(model, schema, objective, seed)
+    if objective.target is None:
+        _refuse_regression_on_classes(module, schema, objective)
     roles = TensorRoles.of(module, (learner or Learner()).kept)
     return Job(module, roles, schema, seed, named=_name_of(model, schema))
+
+
+def _refuse_regression_on_classes(model: nn.Module, schema: Json, objective: Objective) -> None:
+    """The loss would be given each number's place among the classes, and not the number."""
+    classes = list(map(str, schema.get("classes", ())))
+    are_numbers = all(name.lstrip("-").isdecimal() for name in classes)
+    if len(classes) < 3 or not are_numbers or classes == list(map(str, range(len(classes)))):
+        return
+    if _number_of_outputs(model, schema) == 1:
+        how = "Objective.named('lightning')(target='values')"
+        if not isinstance(objective, LightningSteps):
+            how = "an Objective whose target is 'values'"
+        raise FedspanError(
+            f"the labels are whole numbers, which are read as {len(classes)} classes, and the "
+            f"model has one output. To learn them as numbers, pass as objective= {how}. To learn "
+            "their places among the classes, give it the target 'classes'"
+        )
 
 
 def _name_of(model: Any, schema: Json) -> Model | None:
@@ -83,7 +103,8 @@ def has_new_head(model: nn.Module, origin: Origin) -> bool:
 def _number_of_outputs(model: nn.Module, schema: Json) -> int | None:
     try:
         with torch.no_grad(), seeded(0):
-            return int(own_copy(model).eval()(torch.zeros(2, *schema["shape"])).shape[1])
+            output = own_copy(model).eval()(torch.zeros(2, *schema["shape"]))
+            return 1 if output.ndim == 1 else int(output.shape[1])
     except Exception:  # it takes or gives something other than one tensor
         return None
 

@@ -12,7 +12,8 @@ from endpoint_functions.data import Data
 from endpoint_functions.data.description import holds_samples, recipe_of
 from endpoint_functions.objectives import Objective, name_of
 from endpoint_functions.objectives.custom import CustomLoss
-from endpoint_functions.train.settings import overridden
+from endpoint_functions.objectives.lightning import LightningSteps
+from endpoint_functions.train.settings import optimizer_settings_given, overridden
 from endpoint_functions.wire.roles import TensorRoles
 from orchestrator.shipping import fingerprint
 from orchestrator.site import spec_of
@@ -35,6 +36,9 @@ def settings_of(config: RunConfig) -> dict[str, str]:
         "sites": repr([site.name for site in config.sites]),
         **{f"training.{key}": fingerprint(each) for key, each in vars(config.training).items()},
     }
+    if isinstance(config.objective, LightningSteps):
+        given = optimizer_settings_given(config.training)
+        settings["the optimizer"] = "Training's" if given else "the module's"
     if config.secure_sum:
         settings["secure_sum"] = "True"
     if privacy := config.privacy:

@@ -88,6 +88,20 @@ def broadcast_gradients(parameters: Sequence[nn.Parameter]) -> None:
         broadcast(parameter.grad)
 
 
+def average_gradients(parameters: Sequence[nn.Parameter]) -> None:
+    """A parameter that no rank has a gradient for stays without one."""
+    counts = torch.tensor([parameter.grad is not None for parameter in parameters]).long()
+    dist.all_reduce(counts)
+    pending = []
+    for parameter, count in zip(parameters, counts.tolist(), strict=True):
+        if count:
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = own.div_(dist.get_world_size())
+            pending.append(dist.all_reduce(parameter.grad, async_op=True))
+    for work in pending:
+        work.wait()
+
+
 def broadcast(tensor: torch.Tensor) -> None:
     """Overwrite a tensor with rank 0's. It crosses as bytes, as gloo lacks some types."""
     values = tensor.detach().contiguous()

@@ -29,7 +29,7 @@ from endpoint_functions.train.distributed import group, rank_pool
 from endpoint_functions.train.distributed.placement import Placement, place
 from endpoint_functions.train.distributed.rendezvous import Store
 from endpoint_functions.train.fit import Fit, fit
-from endpoint_functions.train.lightning import optimization_for
+from endpoint_functions.train.lightning import LightningOptimization, optimization_for
 from endpoint_functions.train.optimization import Optimization
 from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
@@ -172,14 +172,25 @@ def _fit(
         group.broadcast_gradients(replica.trainable)
 
     torch.set_num_threads(shared.threads)
+    steps = _own_steps(batches, shared, fewest=2 if replica.has_batch_norm else 1)
+    corrected = correct_everywhere if shared.corrected else None
+    if isinstance(optimization, LightningOptimization):
+        for tensor in replica.model.state_dict().values():
+            group.broadcast(tensor)
+        average = partial(group.average_gradients, list(replica.model.parameters()))
+        parts = shared.micro_batches
+        own = optimization.fit(batches, steps, parts=parts, correct=corrected, average=average)
+        share = optimization.samples_with_a_loss
+        total, weight = group.mean((own.loss or 0) * share), group.mean(share)
+        return replace(own, loss=total / weight if weight else None)
     with _Averaging(replica.model) as averaging:
         own = fit(
             replica,
             worker.objective,
             batches,
-            _own_steps(batches, shared, fewest=2 if replica.has_batch_norm else 1),
+            steps,
             optimization=optimization,
-            correct=correct_everywhere if shared.corrected else None,
+            correct=corrected,
             memory={},
             accumulate=partial(_Shared, averaging),
         )

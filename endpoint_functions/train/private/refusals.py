@@ -11,6 +11,8 @@ from endpoint_functions.data import Samples
 from endpoint_functions.data.custom.dataset import Iterated
 from endpoint_functions.objectives import Objective, name_of
 from endpoint_functions.objectives.base import feeds_itself, is_pure
+from endpoint_functions.objectives.lightning import LightningSteps
+from endpoint_functions.objectives.survival import Survival
 from endpoint_functions.privacy.settings import Privacy
 from endpoint_functions.train.settings import Training, optimizer_class
 
@@ -67,10 +69,9 @@ def refuse_training(privacy: Privacy, training: Training) -> None:
 def refuse_objective(privacy: Privacy, objective: Objective) -> None:
     if privacy.unit == "client":
         return
-    name = name_of(objective)
-    if name == "survival":
+    if isinstance(objective, Survival):
         raise _coupling("the survival loss ranks each sample against the others")
-    if name == "lightning":
+    if isinstance(objective, LightningSteps):
         raise RefusalError(
             "privacy cannot clip a LightningModule's own steps, whose hooks and logs see the data. "
             f"Give objective= a name or a loss function, {_OR_BY_CLIENT}"
