@@ -71,7 +71,7 @@ class LightningSteps(Objective):
         """An evaluation has no client's own count, so its `current_epoch` follows the rounds."""
         self._epoch = max(done - 1, 0)
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def loss(self, model: Any, batch: Any) -> Tensor:
         """For an algorithm that takes gradients and no steps, and so has no Trainer."""
         loss = _training_loss(model, model.on_after_batch_transfer(batch, 0), 0)
         return torch.zeros((), requires_grad=True) if loss is None else loss

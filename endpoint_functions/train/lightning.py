@@ -234,7 +234,7 @@ class _Fit(Session):
 
     def on_before_backward(self, _trainer: Any, _model: Any, loss: Tensor) -> None:
         if (weight := self._weight) != 1:
-            loss.register_hook(lambda gradient: gradient * weight)  # type: ignore[no-untyped-call]
+            loss.register_hook(lambda gradient: gradient * weight)
 
     def on_after_backward(self, *_: Any) -> None:
         if self._average and self._ends_step and not self._is_averaged:
