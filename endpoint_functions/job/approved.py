@@ -17,6 +17,7 @@ from endpoint_functions.code import user_modules
 from endpoint_functions.common.errors import FedspanError, RefusalError
 from endpoint_functions.common.keys import KeyPair
 from endpoint_functions.common.seeding import seeded
+from endpoint_functions.common.values import from_json
 from endpoint_functions.common.weights import unwrap
 from endpoint_functions.data import Data
 from endpoint_functions.data.description import recipe_of, with_seeds
@@ -87,24 +88,19 @@ def terms_at(study: Study, site: StudySite) -> Json:
 
 def built(value: Any) -> Any:
     """The object that a study's value stands for. Its modules must be importable."""
-    match value:
-        case list():
-            return [built(item) for item in value]
-        case {"tuple": items}:
-            return tuple(map(built, items))
-        case {"dict": pairs}:
-            return {built(key): built(item) for key, item in pairs}
-        case {"loss": function}:
-            return as_objective(built(function))
-        case {"code": reference}:
-            module, _, name = reference.partition(":")
-            found: Any = reduce(getattr, name.split("."), importlib.import_module(module))
-            given = value.get("call") or value.get("partial") or {}
-            options = {name: built(option) for name, option in given.items()}
-            if "call" in value:
-                return found(**options)
-            return partial(found, **options) if options else found
-    return value
+    return from_json(value, _built_code)
+
+
+def _built_code(value: Json) -> Any:
+    if "loss" in value:
+        return as_objective(built(value["loss"]))
+    module, _, name = value["code"].partition(":")
+    found: Any = reduce(getattr, name.split("."), importlib.import_module(module))
+    given = value.get("call") or value.get("partial") or {}
+    options = {name: built(option) for name, option in given.items()}
+    if "call" in value:
+        return found(**options)
+    return partial(found, **options) if options else found
 
 
 def data_of(source: Any, options: Mapping[str, Any]) -> Data:

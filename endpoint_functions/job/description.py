@@ -14,6 +14,7 @@ from torch import nn
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.names import import_by_name
 from endpoint_functions.common.seeding import seeded
+from endpoint_functions.common.values import from_json, to_json
 from endpoint_functions.common.weights import live_tensors
 from endpoint_functions.data.as_json import data_from_json, data_to_json
 from endpoint_functions.job.parts import Job, SiteSetup
@@ -161,34 +162,15 @@ def _build(package: str, value: Json, decode: Callable[[Any], Any]) -> Any:
 
 
 def _encode(value: Any, code: list[Any]) -> Any:
-    """Subclasses of the plain types may behave in their own way, so they count as code."""
-    if value is None or type(value) in (bool, int, float, str) or isinstance(value, Unset):
-        return value
-    if type(value) is list:
-        return [_encode(item, code) for item in value]
-    if type(value) is tuple:
-        return {"tuple": [_encode(item, code) for item in value]}
-    if type(value) is dict:
-        return {"dict": [[_encode(key, code), _encode(item, code)] for key, item in value.items()]}
-    code.append(value)
-    return {"code": len(code) - 1}
+    def as_code(item: Any) -> Json:
+        code.append(item)
+        return {"code": len(code) - 1}
+
+    return to_json(value, as_code)
 
 
 def _decoder(description: Json, load_code: LoadCode) -> Callable[[Any], Any]:
     if description["format"] != FORMAT:
         raise FedspanError("its job was written by another version of fedspan. Resume the run")
     code = load_code(description["code"]) if description.get("code") else []
-
-    def decode(value: Any) -> Any:
-        match value:
-            case list():
-                return [decode(item) for item in value]
-            case {"tuple": items}:
-                return tuple(map(decode, items))
-            case {"dict": pairs}:
-                return {decode(key): decode(item) for key, item in pairs}
-            case {"code": int(position)}:
-                return code[position]
-        return value
-
-    return decode
+    return lambda value: from_json(value, lambda item: code[item["code"]])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from endpoint_functions.common.checks import plain_value
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.values import from_json
 from endpoint_functions.wire.tensors import Tensors
 
 FORMAT = 1
@@ -48,24 +49,15 @@ def flatten(state: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def unflatten(tensors: Tensors) -> dict[str, Any]:
-    def decode(value: Any) -> Any:
-        match value:
-            case list():
-                return [decode(item) for item in value]
-            case {"tensor": name}:
-                return tensors[name]
-            case {"sparse": name}:
-                return tensors[name].to_sparse(1)
-            case {"tuple": items}:
-                return tuple(map(decode, items))
-            case {"dict": pairs}:
-                return {decode(key): decode(item) for key, item in pairs}
-            case {"counter": pairs}:
-                return Counter(decode({"dict": pairs}))
-        return value
+    def decode(value: dict[str, Any]) -> Any:
+        if "counter" in value:
+            return Counter(from_json({"dict": value["counter"]}, decode))
+        return (
+            tensors[value["sparse"]].to_sparse(1) if "sparse" in value else tensors[value["tensor"]]
+        )
 
     outline = json.loads(tensors[_OUTLINE].cpu().numpy().tobytes())
     if outline["format"] > FORMAT:
         raise FedspanError("its optimizer's state was kept by a newer fedspan: upgrade fedspan")
-    state: dict[str, Any] = decode(outline["state"])
+    state: dict[str, Any] = from_json(outline["state"], decode)
     return state

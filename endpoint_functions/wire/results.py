@@ -1,7 +1,6 @@
 """A task's result as one tensor file: JSON values, tensors and NumPy arrays, and never a pickle.
 
-The value's outline is JSON, kept as a tensor of bytes. In it every container is a list that
-starts with its kind, so no value of the user's can be taken for a reference to a tensor.
+The value's outline is JSON, kept as a tensor of bytes.
 """
 
 import json
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.common.errors import BadReplyError, FedspanError
+from endpoint_functions.common.values import from_json, to_json
 from endpoint_functions.common.weights import is_dense
 from endpoint_functions.wire.tensors import Tensors
 
@@ -44,52 +44,43 @@ def from_tensors(tensors: Tensors) -> Any:
     """The value again, in memory of its own. The file came from a site, so it is not trusted."""
     unused = set(tensors) - {_OUTLINE}
 
-    def build(part: Any) -> Any:
-        match part:
-            case None | bool() | int() | float() | str():
-                return part
-            case ["list", *items]:
-                return list(map(build, items))
-            case ["tuple", *items]:
-                return tuple(map(build, items))
-            case ["dict", *pairs]:
-                return {build(key): build(item) for key, item in pairs}
-            case ["tensor" | "array" as kind, str(name)]:
-                unused.remove(name)  # each once, or a small file could fill the memory
-                tensor = tensors[name].clone()
-                return tensor if kind == "tensor" else tensor.numpy()
-        raise ValueError
+    def build(part: dict[str, Any]) -> Any:
+        ((kind, name),) = part.items()
+        unused.remove(name)  # each once, or a small file could fill the memory
+        tensor = tensors[name].clone()
+        return {"tensor": lambda: tensor, "array": tensor.numpy}[kind]()
 
     try:
         outline = tensors[_OUTLINE]
         if outline.nbytes > MOST_OUTLINE_BYTES:
             raise ValueError
-        return build(json.loads(outline.numpy().tobytes()))
+        return from_json(json.loads(outline.numpy().tobytes()), build)
     except (KeyError, RecursionError, RuntimeError, TypeError, ValueError):
         raise BadReplyError("its result is not made of JSON values and tensors") from None
 
 
 def _outline(value: Any, tensors: dict[str, Tensor]) -> Any:
+    return to_json(value, lambda item: _other(item, tensors))
+
+
+def _other(value: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
-        value = value.item()
-    if value is None or isinstance(value, _PLAIN):
+        return value.item()
+    if isinstance(value, _PLAIN):
         return value
-    if isinstance(value, list | tuple):
-        items = (_outline(item, tensors) for item in value)
-        return ["list" if isinstance(value, list) else "tuple", *items]
-    if isinstance(value, dict):
-        pairs = ([_outline(part, tensors) for part in pair] for pair in value.items())
-        return ["dict", *pairs]
+    for plain in (list, tuple, dict):
+        if isinstance(value, plain):
+            return _outline(plain(value), tensors)
     name, kind = str(len(tensors)), type(value).__name__
     if isinstance(value, Tensor) and is_dense(value) and not value.is_meta:
         tensors[name] = value.detach()
-        return ["tensor", name]
+        return {"tensor": name}
     if isinstance(value, np.ndarray) and not np.ma.isMaskedArray(value):
         kind = f"NumPy array of {value.dtype.name}"
         if value.dtype.kind in "biufc" and value.dtype.char not in "gG":
             native = np.require(value, value.dtype.newbyteorder("="), ["C", "W"])
             tensors[name] = torch.from_numpy(native)
-            return ["array", name]
+            return {"array": name}
     if isinstance(value, Tensor):
         kind = "tensor that is not dense"
     raise FedspanError(f"the result holds a {kind}, which cannot leave the site. {_ALLOWED}")

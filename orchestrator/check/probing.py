@@ -15,7 +15,7 @@ from endpoint_functions.models import needs
 from endpoint_functions.objectives import Objective
 from endpoint_functions.wire.messages import Assignment, Count, Json, Task, parse
 from endpoint_functions.wire.replies import ReplyModel, Seconds
-from orchestrator.check.compare_sites import compare_sites
+from orchestrator.check.differences import compare_sites
 from orchestrator.check.forecast import Forecast, explain
 from orchestrator.check.result import Check
 from orchestrator.check.row import Row

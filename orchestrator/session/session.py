@@ -27,8 +27,7 @@ from endpoint_functions.wire.messages import (
 )
 from endpoint_functions.wire.roles import TensorRoles, reply_layouts
 from endpoint_functions.wire.tensors import Layout
-from orchestrator.session.exchange import Exchange
-from orchestrator.session.logs import save_output
+from orchestrator.session.exchange import Exchange, save_output
 from orchestrator.session.masked_pool import MaskedPool
 from orchestrator.session.pool import Pool
 from orchestrator.session.roster import Roster, SiteSession, Survey

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.values import from_json, to_json
 from endpoint_functions.objectives.custom import CustomLoss
 from endpoint_functions.wire.messages import Json
 
@@ -40,26 +41,11 @@ class Namer:
         return any(reference.startswith(f"{module.__name__}:") for module in self._modules)
 
     def value(self, value: Any) -> Any:
-        if value is None or type(value) in (bool, int, float, str):
-            return value
-        if type(value) is list:
-            return [self.value(item) for item in value]
-        if type(value) is tuple:
-            return {"tuple": [self.value(item) for item in value]}
-        if type(value) is dict:
-            return {"dict": [[self.value(key), self.value(item)] for key, item in value.items()]}
-        return self._code(value)
+        return to_json(value, self._code)
 
     def described(self, value: Any, code: Sequence[Any]) -> Any:
         """A value of a job's description, with a name for each item of its `code`."""
-        match value:
-            case list():
-                return [self.described(item, code) for item in value]
-            case {"code": int(position)}:
-                return self._code(code[position])
-            case {"tuple": _} | {"dict": _}:
-                return {kind: self.described(items, code) for kind, items in value.items()}
-        return value
+        return self.value(from_json(value, lambda item: code[item["code"]]))
 
     def _code(self, value: Any) -> Json:
         if reference := next(self._references(value), None):

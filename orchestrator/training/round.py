@@ -31,8 +31,7 @@ from orchestrator.support.progress import log
 from orchestrator.training import lookahead
 from orchestrator.training.changes import events_of
 from orchestrator.training.config import RunConfig
-from orchestrator.training.outputs import checked_json, checked_model
-from orchestrator.training.round_files import RoundFiles
+from orchestrator.training.round_files import RoundFiles, checked_json, checked_model
 from orchestrator.transport.site_errors import failure_of
 
 
