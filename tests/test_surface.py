@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. Never take a line out of surface.txt."""
+"""A program written against a release keeps working. A name goes only with a changelog entry."""
 
 from pathlib import Path
 

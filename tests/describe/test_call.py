@@ -98,7 +98,7 @@ def test_a_result_past_the_limit_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(
     "outline",
-    [b"{", b'{"a":1}', b'["tensor","1"]', b'["list",["tensor","0"],["tensor","0"]]', b"[" * 10**5],
+    [b"{", b'{"a":1}', b'{"tensor":"1"}', b'[{"tensor":"0"},{"tensor":"0"}]', b"[" * 10**5],
     ids=range(5),
 )
 def test_a_malformed_result_is_refused(outline):
