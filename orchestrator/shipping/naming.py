@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.common.values import from_json, to_json
+from endpoint_functions.common.values import to_json
 from endpoint_functions.objectives.custom import CustomLoss
 from endpoint_functions.wire.messages import Json
 
@@ -45,7 +45,14 @@ class Namer:
 
     def described(self, value: Any, code: Sequence[Any]) -> Any:
         """A value of a job's description, with a name for each item of its `code`."""
-        return self.value(from_json(value, lambda item: code[item["code"]]))
+        match value:
+            case list():
+                return [self.described(item, code) for item in value]
+            case {"code": int(position)}:
+                return self._code(code[position])
+            case {"tuple": _} | {"dict": _}:
+                return {kind: self.described(items, code) for kind, items in value.items()}
+        return value
 
     def _code(self, value: Any) -> Json:
         if reference := next(self._references(value), None):
