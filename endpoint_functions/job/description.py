@@ -162,7 +162,9 @@ def _build(package: str, value: Json, decode: Callable[[Any], Any]) -> Any:
 
 
 def _encode(value: Any, code: list[Any]) -> Any:
-    def as_code(item: Any) -> Json:
+    def as_code(item: Any) -> Any:
+        if isinstance(item, Unset):  # a default, which travels as its plain value
+            return item
         code.append(item)
         return {"code": len(code) - 1}
 
