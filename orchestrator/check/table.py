@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.check.row import Row
-from orchestrator.describe.grid import aligned
 from orchestrator.support.formatting import counted, first_few, sites_named, size
 from orchestrator.support.tracebacks import users_frames
 from orchestrator.views.names import short_names
 from orchestrator.views.pages import LONGEST_NAME, render
+from orchestrator.views.table import aligned
 
 MOST_ROWS = 8
 

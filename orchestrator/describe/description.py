@@ -1,17 +1,17 @@
 """What `Federation.describe` returns."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endpoint_functions.statistics.figures import SiteFigures
 from orchestrator.describe.distribution import total
-from orchestrator.describe.grid import aligned
 from orchestrator.describe.summary import Summary, by_column
 from orchestrator.describe.table import WITHHELD, Cell, Line, lines_of, written
 from orchestrator.describe.warnings import warnings_of
 from orchestrator.views.names import short_names
 from orchestrator.views.pages import render
+from orchestrator.views.table import INDENT, Table, aligned
 
 MOST_COLUMNS_SHOWN = 100
 MOST_SITES_SHOWN = 12
@@ -19,7 +19,7 @@ _LONGEST_NAME = 40
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 
 
-class Description:
+class Description(Table):
     """The sites' data in figures. It displays as a table, with plots in a notebook.
 
     `rows` has a plain dict for each column at each site, and for the pool, whose `site` is None. A
@@ -33,12 +33,12 @@ class Description:
         self._samples = {site: figures.samples for site, figures in known.items()}
         self._sites, self._columns = [] if pool else list(sites), by_column(known)
         self._min_count = max(figures.min_count for figures in known.values())
-        self.rows: list[dict[str, Any]] = []
+        super().__init__((), self._small_print())
         self.errors: list[dict[str, Any]] = []
         for column in self._columns:
             for site, summary in [*(() if pool else column.sites.items()), (None, column.pooled)]:
                 key = {"site": site, "column": column.name}
-                self.rows.append(key | _row(summary))
+                self.append(key | _row(summary))
                 self.errors.append(key | _estimated(summary, "error"))
         self.warnings = warnings_of(by_column(sites)) if pool else []
         self.warnings += warnings_of(self._columns)
@@ -53,12 +53,23 @@ class Description:
             grid.append([name if line.starts_block else f"  {name}", *map(_text, line.cells)])
         table = aligned(grid, shutil.get_terminal_size((120, 0)).columns)
         warnings = [f"Warning: {text}" for text in self.warnings]
-        return "\n".join([table, "", *self._notes(), *warnings])
+        return "\n".join([table, "", *self._notes, *warnings])
 
     def _repr_html_(self) -> str:
         headings, lines = self._table()
-        values = {"notes": self._notes(), "warnings": self.warnings}
+        values = {"notes": self._notes, "warnings": self.warnings}
         return render("description.html", headings=headings, lines=lines, **values)
+
+    def _grid(self) -> Sequence[Sequence[str]]:
+        headings, lines = self._table()
+        named = (
+            [("" if line.starts_block else INDENT) + line.heading, *(c.text for c in line.cells)]
+            for line in lines
+            if not line.axis
+        )
+        return [["", *headings], *named]
+
+    _cells = _grid  # its rows hold lists and dicts, which suit no spreadsheet
 
     def _table(self) -> tuple[list[str], list[Line]]:
         sites = self._sites[:MOST_SITES_SHOWN]
@@ -68,7 +79,7 @@ class Description:
             lines += lines_of(column, sites)
         return [*short_names(sites, _LONGEST_NAME), "pooled"], lines
 
-    def _notes(self) -> list[str]:
+    def _small_print(self) -> list[str]:
         notes = [
             f"Counts below {self._min_count} are withheld, with the figures that would give them "
             f"away: a range or {WITHHELD} stands for those.",

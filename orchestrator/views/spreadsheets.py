@@ -26,11 +26,13 @@ def spreadsheets(results: Results) -> dict[str, bytes]:
 
 def _table(rows: Sequence[Row], first: list[str]) -> bytes:
     keys = dict.fromkeys([*first, *(key for row in rows for key in row if key not in _NESTED)])
+    return as_csv([keys, *(map(row.get, keys) for row in rows)])
+
+
+def as_csv(lines: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
     # Text is quoted, so that a spreadsheet that splits at semicolons finds no cell inside it.
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_cell, keys))
-    writer.writerows([_cell(row.get(key)) for key in keys] for row in rows)
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, line) for line in lines)
     return text.getvalue().encode("utf-8-sig")  # without the mark, Excel guesses another encoding
 
 

@@ -24,6 +24,7 @@ from orchestrator.support.formatting import Row, is_share, metrics_in, printable
 from orchestrator.views.kernel import kernel_shell, publish
 from orchestrator.views.names import numbered, short_names, wrapped
 from orchestrator.views.pages import svg_address
+from orchestrator.views.table import Table
 
 WIDTH = 9.0
 PHONE_WIDTH = 3.9
@@ -49,7 +50,7 @@ class Plot(Figure):
     A notebook shows it once: where it is displayed, or else when its cell ends.
     """
 
-    table: list[dict[str, Any]]
+    table: Table
     """Only a comparison has one: its means and deviations, as rows for `pandas.DataFrame`."""
 
     def shown_with_its_cell(self) -> "Plot":
