@@ -17,8 +17,8 @@ from endpoint_functions.common.names import import_by_name
 from endpoint_functions.data import agree_schema
 from endpoint_functions.models.base import Family, Model
 from endpoint_functions.models.batch_norm import in_form
+from endpoint_functions.models.hugging_face import needs_of_module
 from endpoint_functions.models.lora import freezes_base, split_lora, with_lora
-from endpoint_functions.models.own import needs_of_module
 from endpoint_functions.objectives import Objective
 
 __all__ = ["Model", "agree", "build_model", "needs", "stage_weights"]
@@ -33,6 +33,8 @@ FAMILIES = [
     "timm_classifiers:TimmClassifiers",
     "hugging_face:HuggingFace",
 ]
+_HEAD_IS_ADDED = "lora_adds_head"
+"""In a run of version 0.2, which lacks this key, `modules_to_save` took the head's place."""
 
 
 def build_model(model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
@@ -40,7 +42,15 @@ def build_model(model: Model, schema: dict[str, Any], objective: Objective) -> n
     family = _family(model, schema.get("family"))
     plain, lora = split_lora(model)
     network = in_form(family.build(plain, schema, objective), schema.get("batch_norm"))
-    return network if lora is None else with_lora(network, lora, family.head(network, objective))
+    if lora is None:
+        return network
+    head = family.head(network, objective)
+    if schema.get(_HEAD_IS_ADDED):
+        lora = lora | {
+            "modules_to_save": list(dict.fromkeys([*(lora.get("modules_to_save") or ()), *head]))
+            or None
+        }
+    return with_lora(network, lora, head)
 
 
 def needs(model: object) -> dict[str, Any]:
@@ -49,7 +59,10 @@ def needs(model: object) -> dict[str, Any]:
     if not isinstance(model, Model):
         return needs_of_module(model)
     family, (plain, lora) = _family(model), split_lora(model)
-    return family.needs(family.as_frozen_base(plain) if freezes_base(lora) else plain)
+    wanted = family.needs(family.as_frozen_base(plain) if freezes_base(lora) else plain)
+    if lora and "modules_to_save" in lora:
+        wanted = wanted | {"schema": wanted.get("schema", {}) | {_HEAD_IS_ADDED: True}}
+    return wanted
 
 
 def agree(

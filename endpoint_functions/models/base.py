@@ -100,3 +100,12 @@ def sizes(model: Model, schema: dict[str, Any]) -> tuple[list[int], int, dict[st
         )
     check_count("outputs", outputs)
     return schema["shape"], outputs, options
+
+
+def whole_options(model: Model, **defaults: int) -> dict[str, int]:
+    for name, value in model.options.items():
+        if name not in defaults:
+            known = ", ".join(defaults)
+            raise FedspanError(f"{model.name} has no option {name!r}. It takes {known}.")
+        check_count(name, value)
+    return defaults | dict(model.options)

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.models.base import Family, Model
-from endpoint_functions.models.options import whole_options
+from endpoint_functions.models.base import Family, Model, whole_options
 from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.language import Masked
 

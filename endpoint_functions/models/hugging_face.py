@@ -4,6 +4,7 @@ The config and the tokenizer go into the schema, so only the orchestrator needs 
 and a finished run loads without them.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Collection
@@ -16,9 +17,8 @@ from torch import nn
 from endpoint_functions.common.errors import FedspanError, did_you_mean, require
 from endpoint_functions.data.text.tokenizers import START, published
 from endpoint_functions.models.base import Family, Model
-from endpoint_functions.models.own import context_of
 from endpoint_functions.objectives import Objective
-from endpoint_functions.objectives.language import Masked
+from endpoint_functions.objectives.language import Masked, text_config
 
 _TYPE = "transformers/"
 _MODELS_FOR = {
@@ -58,7 +58,7 @@ class HuggingFace(Family):
 
     def build(self, model: Model, schema: dict[str, Any], objective: Objective) -> nn.Module:
         library = require("transformers", "text")
-        config = library.AutoConfig.for_model(**schema["config"])
+        config = _config_from(schema["config"])
         task = _task(schema, objective, config)
         _fit_tokens(config, schema, model)
         if task == "SequenceClassification":
@@ -67,7 +67,7 @@ class HuggingFace(Family):
             config.label2id = {name: number for number, name in config.id2label.items()}
         if task == "CausalLM" and hasattr(config, "is_decoder"):
             config.is_decoder = True  # or BERT would see the token that it is to predict
-        config.use_cache = False
+        config.use_cache = config.get_text_config().use_cache = False
         kind = getattr(library, f"AutoModelFor{task}")
         if type(config) not in getattr(library, _MODELS_FOR[task]):
             raise FedspanError(
@@ -133,7 +133,10 @@ def _config(model: Model) -> Any:
         if kind not in library.CONFIG_MAPPING:
             hint = did_you_mean(kind, library.CONFIG_MAPPING.keys())
             raise FedspanError(f"transformers has no model type {kind!r}.{hint}")
-        config = library.AutoConfig.for_model(kind)
+        try:
+            config = library.AutoConfig.for_model(kind)
+        except Exception as error:
+            raise FedspanError(f"{model.name} has no default config. Name a config file") from error
     else:
         try:
             config = library.AutoConfig.from_pretrained(
@@ -151,6 +154,21 @@ def _config(model: Model) -> Any:
         return type(config)(**written | options)
     except Exception as error:  # its validation errors have no other common base
         raise FedspanError(f"the options of {model!r} do not make a model: {error}") from error
+
+
+def _config_from(written: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes a tag for it."""
+
+    def untagged(entry: dict[str, Any]) -> Any:
+        if entry.keys() == {"__float__"}:
+            return float(entry["__float__"])
+        # DBRX's parts write these two at their defaults, and refuse to read them.
+        return {
+            k: v for k, v in entry.items() if v or k not in ("_name_or_path", "output_attentions")
+        }
+
+    options = json.loads(json.dumps(written), object_hook=untagged)
+    return require("transformers", "text").AutoConfig.for_model(**options)
 
 
 def _task(schema: dict[str, Any], objective: Objective, config: Any) -> str:
@@ -179,20 +197,26 @@ def _fit_tokens(config: Any, schema: dict[str, Any], model: Model) -> None:
     tokenizer = schema.get("tokenizer")
     if tokenizer is None:
         return
+    text = config.get_text_config()  # a model that also takes images keeps it apart
     if not schema.get("pretrained_tokens") and tokenizer["kind"] != "model":
-        config.vocab_size = max(tokenizer["vocabulary"], model.options.get("vocab_size", 0))
-        config.bos_token_id = config.eos_token_id = config.pad_token_id = None
-        if "dialogue" in schema:
-            config.eos_token_id = tokenizer.get("end", START)
+        text.vocab_size = max(tokenizer["vocabulary"], model.options.get("vocab_size", 0))
+        end = tokenizer.get("end", START) if "dialogue" in schema else None
+        numbers = {"bos_token_id": None, "eos_token_id": end, "pad_token_id": tokenizer["pad"]}
         if config.is_encoder_decoder:
-            config.decoder_start_token_id = config.forced_eos_token_id = None
-    if tokenizer["vocabulary"] > config.vocab_size:
+            numbers |= {"decoder_start_token_id": tokenizer["pad"], "forced_eos_token_id": None}
+        for part, (name, number) in itertools.product((config, text), numbers.items()):
+            try:
+                setattr(part, name, number)
+            except Exception:  # a few insist on a number, with errors of no other common base
+                setattr(part, name, tokenizer["pad"])
+    if tokenizer["vocabulary"] > text.vocab_size:
         raise FedspanError(
             f"the text has {tokenizer['vocabulary']:,} different tokens, but {model!r} knows "
-            f"{config.vocab_size:,}. Use the model's own tokenizer and vocab_size."
+            f"{text.vocab_size:,}. Use the model's own tokenizer and vocab_size."
         )
-    if getattr(config, "pad_token_id", None) is None:
-        config.pad_token_id = tokenizer["pad"]
+    for part in (config, text):
+        if getattr(part, "pad_token_id", None) is None:
+            part.pad_token_id = tokenizer["pad"]
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = config.pad_token_id
 
@@ -200,7 +224,7 @@ def _fit_tokens(config: Any, schema: dict[str, Any], model: Model) -> None:
 def _fresh(kind: Any, model: Model, dtype: torch.dtype, config: Any) -> Any:
     try:
         network = kind.from_config(config, dtype=dtype)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except Exception as error:  # some types' defaults are incomplete, in any way
         raise FedspanError(f"the options of {model!r} do not make a model: {error}") from error
     # Some layers overflow in half precision, and only `from_pretrained` keeps them in float32.
     kept = [*(network._keep_in_fp32_modules_strict or ())]
@@ -238,3 +262,28 @@ def _unavailable(model: Model, what: str, error: Exception) -> FedspanError:
         f"Without a network, run `{fetch}` where there is one, "
         "and copy the Hugging Face cache if the disk is not shared."
     )
+
+
+def needs_of_module(module: object) -> dict[str, Any]:
+    """A user's own module asks nothing of the data, unless it is a Hugging Face text model."""
+    config = getattr(module, "config", None)
+    if not hasattr(text_config(config), "vocab_size"):
+        return {}
+    name = getattr(config, "name_or_path", "")
+    return {
+        "tokens": True,
+        "pretrained": bool(name),
+        "tokenizer_of": name,
+        "encoder_decoder": getattr(config, "is_encoder_decoder", False),
+        **context_of(config),
+    }
+
+
+def context_of(config: Any) -> dict[str, int]:
+    """How many tokens the model reads at once, if it has a limit."""
+    positions = getattr(text_config(config), "max_position_embeddings", None) or 0
+    # These number their positions from after the padding token's number.
+    offset = getattr(config, "model_type", "").endswith(
+        ("roberta", "camembert", "mpnet", "longformer")
+    )
+    return {"context": positions - 2 * offset} if positions > 0 else {}

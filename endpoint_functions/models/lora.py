@@ -1,8 +1,9 @@
 """The option `lora`: a rank, or the arguments of peft's `LoraConfig`."""
 
+from functools import cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from endpoint_functions.common.errors import FedspanError, require
 from endpoint_functions.models.base import Model
@@ -61,4 +62,30 @@ def with_lora(network: nn.Module, settings: dict[str, Any], head: list[str]) -> 
         adapted: nn.Module = peft.get_peft_model(network, peft.LoraConfig(**defaults | settings))
     except (TypeError, ValueError) as error:
         raise FedspanError(f"peft refuses lora={settings!r}: {error}") from error
+    for layer in adapted.modules():
+        if kind is None and type(layer) is peft.tuners.lora.Linear and not layer.lora_variant:
+            layer.__class__ = _adapted_when_read()
     return adapted
+
+
+@cache
+def _adapted_when_read() -> type:
+    class Linear(require("peft", "lora").tuners.lora.Linear):  # type: ignore[misc]
+        """Swin's attention, for one, reads its layers' weights and never calls them."""
+
+        @property
+        def weight(self) -> Tensor:
+            weight: Tensor = self.get_base_layer().weight
+            for name in () if self.merged or self.disable_adapters else self.active_adapters:
+                if name in self.lora_A:
+                    weight = weight + self.get_delta_weight(name).to(weight.dtype)
+            return weight
+
+        def __reduce__(self) -> Any:
+            return _blank_layer, (), vars(self)
+
+    return Linear
+
+
+def _blank_layer() -> object:
+    return object.__new__(_adapted_when_read())

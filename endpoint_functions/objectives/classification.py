@@ -12,7 +12,7 @@ from endpoint_functions.objectives.base import Counts, Metrics, Objective, mean_
 from endpoint_functions.objectives.batches import scores
 from endpoint_functions.objectives.class_metrics import class_counts, class_metrics
 from endpoint_functions.objectives.denominators import divided_by, mean_of, weighted
-from endpoint_functions.objectives.squashing import notice_probabilities
+from endpoint_functions.objectives.measuring import notice_probabilities
 
 _IGNORED = -100
 

@@ -158,12 +158,21 @@ def _fixed_draws(tokens: Tensor) -> Tensor:
     return draws
 
 
+def text_config(config: Any) -> Any:
+    """A Hugging Face model that also takes images keeps the sizes of its text apart."""
+    return getattr(config, "text_config", None) or config
+
+
 def check_vocabulary(model: nn.Module, schema: Mapping[str, Any]) -> None:
     """A pretrained model that is fed other tokens than its own would train, and learn nonsense."""
     config, tokenizer = getattr(model, "config", None), schema.get("tokenizer", {})
     built_in = tokenizer.get("kind") in ("bytes", "words")
     name = getattr(config, "name_or_path", "")
-    if built_in and name and getattr(config, "vocab_size", 0) != tokenizer["vocabulary"]:
+    if (
+        built_in
+        and name
+        and getattr(text_config(config), "vocab_size", 0) != tokenizer["vocabulary"]
+    ):
         raise FedspanError(
             f"the text is cut into {tokenizer['kind']}, but the model has tokens of its own. "
             f"Use Data(..., tokenizer={name!r})."

@@ -9,9 +9,9 @@ from torch.nn import functional
 from endpoint_functions.objectives.base import Counts, Metrics, Objective, mean_loss, pure, totals
 from endpoint_functions.objectives.batches import scores
 from endpoint_functions.objectives.calibration import calibration, calibration_counts
+from endpoint_functions.objectives.measuring import notice_probabilities
 from endpoint_functions.objectives.ranking import ranking_metrics, ranks
 from endpoint_functions.objectives.regression import matched
-from endpoint_functions.objectives.squashing import notice_probabilities
 
 
 @pure

@@ -214,10 +214,54 @@ def test_a_language_model_generates_in_transformers_and_peft(colleague, lora):
     assert printed.split() == [words[number] for number in expected[0] if number > 1] != []
     torch.testing.assert_close(torch.tensor(logits), run.model(prompt).logits)
     assert Path("export/model.safetensors").exists() == (lora is None)
-    if lora:
-        load = "__import__('peft').AutoPeftModelForCausalLM.from_pretrained('.')"
-        then = f"{load}.generate(**prompt, max_new_tokens=20)"
-        assert colleague.follows_the_card("export", then)[1] == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("lora", "is_merged"),
+    [
+        ({"modules_to_save": ["lm_head"]}, False),
+        ({"use_dora": True, "bias": "all"}, False),
+        ({"init_lora_weights": "pissa_niter_2"}, True),
+        ({"init_lora_weights": "pissa_niter_2", "modules_to_save": ["lm_head"]}, True),
+    ],
+)
+def test_any_adapter_loads_as_the_runs_model(colleague, lora, is_merged):
+    published("base", "GPT2LMHeadModel")
+    model = Model("base", pretrained=True, lora={"r": 2} | lora)
+    run = trained(Data("s", window=16), model, objective="causal_lm")
+    folder = run.export("export")
+    _, logits = colleague.follows_the_card(folder, "model(**prompt).logits")
+    expected = run.model(torch.tensor([[1, 1]])).logits
+    torch.testing.assert_close(torch.tensor(logits), expected, atol=1e-4, rtol=1e-4)
+    assert (folder / "model.safetensors").exists() == is_merged
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
+
+
+def test_what_would_load_as_another_model_is_refused():
+    published("base", "GPT2LMHeadModel")
+    run = trained(Data("s", window=16), Model("base", pretrained=True), objective="causal_lm")
+    run.model.lm_head.register_forward_hook(lambda layer, inputs, output: 2 * output)
+    with pytest.raises(FedspanError, match="would not be this model: loaded again, its outputs"):
+        run.export("export")
+    assert not list(Path().glob("*export*"))
+
+
+def test_the_next_export_removes_what_a_killed_one_left():
+    for name in (".a[1]-0123abcd", ".a[1]-notes", ".b-0123abcd"):
+        Path(name, "part").mkdir(parents=True)
+    trained(blobs(16)).export("a[1]")
+    assert sorted(map(str, Path().glob(".*-*"))) == [".a[1]-notes", ".b-0123abcd"]
+
+
+def test_the_head_trains_beside_other_modules_to_save(colleague):
+    published("base", "GPT2Model")
+    lines = [[f"the {name} {does} .", name] for name, does in samples.SUBJECTS.items()] * 4
+    data = Data(samples.table("t.csv", ["text", "label"], lines), text="text")
+    run = trained(data, Model("base", pretrained=True, lora={"r": 2, "modules_to_save": ["ln_f"]}))
+    model = Run.load(run.folder).model.base_model.model
+    for part in (model.score, model.transformer.ln_f):
+        assert not torch.equal(part.modules_to_save.default.weight, part.original_module.weight)
+    assert_hands_over(colleague, run, ["the cat"])
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -275,7 +319,9 @@ class Pinned(nn.Linear):
 @pytest.mark.parametrize("kind", [Branching, Pinned])
 def test_a_model_that_cannot_be_traced_is_refused_and_leaves_nothing(kind):
     run = trained(blobs(16), kind(4, 3), out="run")
-    with pytest.raises(FedspanError, match=r"cannot follow this model.*model\.safetensors"):
+    with pytest.raises(
+        FedspanError, match=r"(cannot follow|not be) this model.*model\.safetensors"
+    ):
         run.export("export")
     assert not list(Path().glob("*export*"))
 

@@ -1,20 +1,23 @@
 """`Run.export`: a folder from which someone without fedspan can use the model.
 
-It holds the network (`networks`), `preprocessing.json`, a `predict.py` that joins the two
-(`script`, from the parts in `results.standalone`), and a card (`card`).
+It holds the network (`network`, `hugging_face`), `preprocessing.json`, a `predict.py` that joins
+the two (`script`, from the parts in `results.standalone`), and a card (`card`).
 """
 
+import glob
 import json
 import secrets
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
 
 from endpoint_functions.common.errors import FedspanError
+from orchestrator.results.export import hugging_face, network
 from orchestrator.results.export.card import card
 from orchestrator.results.export.inputs import inputs_of
-from orchestrator.results.export.networks import save_network
+from orchestrator.results.export.network import BY_HAND, Network, difference
 from orchestrator.results.export.script import script
 from orchestrator.results.predicting import evaluating
 from orchestrator.results.reading import reader_of, settings_of
@@ -27,8 +30,11 @@ def export(model: nn.Module, results: Results, client: str | None, folder: Path)
         raise FedspanError(f"{folder} is not empty, and would be overwritten. Choose a new folder")
     draft = folder.with_name(f".{folder.name}-{secrets.token_hex(4)}")
     try:
-        draft.mkdir(parents=True)
-        _write(model, results, client, draft)
+        for killed in folder.parent.glob(f".{glob.escape(folder.name)}-{'[0-9a-f]' * 8}"):
+            with suppress(OSError):  # renamed first, so that a live export to here fails whole
+                shutil.rmtree(killed.rename(draft))
+        with evaluating(model):
+            _write_proven(model, results, client, draft)
         if folder.exists():  # it may be a shell's working directory, so it stays
             for file in list(draft.iterdir()):
                 file.rename(folder / file.name)
@@ -42,11 +48,23 @@ def export(model: nn.Module, results: Results, client: str | None, folder: Path)
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write(model: nn.Module, results: Results, client: str | None, folder: Path) -> None:
+def _write_proven(model: nn.Module, results: Results, client: str | None, folder: Path) -> None:
+    """In the first form that gives the model's outputs when it is loaded again."""
+    info = dict(results.info)
+    for save in hugging_face.forms(model, info) or [network.save]:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        hugging_face.save_tokenizer_file(info["schema"], folder)
+        saved = save(model, info, folder)
+        _write_beside(saved, results, client, folder)
+        if not (fault := difference(saved, folder)):
+            return
+    raise FedspanError(f"the export would not be this model: loaded again, {fault}. {BY_HAND}")
+
+
+def _write_beside(network: Network, results: Results, client: str | None, folder: Path) -> None:
     info = dict(results.info)
     inputs, read = inputs_of(info["schema"]), reader_of(info)
-    with evaluating(model):
-        network = save_network(model, info, folder)
     settings = settings_of(info) | network.settings
     settings.pop("config", None)  # config.json has it
     if "tokenizer" in settings:  # and tokenizer.json this
@@ -58,3 +76,5 @@ def _write(model: nn.Module, results: Results, client: str | None, folder: Path)
     }
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
+    for file in filter(Path.is_file, folder.rglob("*")):  # safetensors writes for its owner alone
+        shutil.copymode(folder / "README.md", file)

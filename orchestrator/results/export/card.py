@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from importlib import metadata
 
 from endpoint_functions.wire.messages import Json
 from orchestrator.results.export.inputs import Inputs
 from orchestrator.results.export.network import Network
 from orchestrator.results.reading import Reader
+from orchestrator.results.standalone.networks import load_traced
 from orchestrator.storage.contents import Results
 from orchestrator.storage.files import CHECKPOINT, read_json
 from orchestrator.support.formatting import Row, counted, figure, first_few, is_number, printable
@@ -101,7 +103,8 @@ def _privacy(info: Json) -> list[str]:
 
 
 def _usage(info: Json, inputs: Inputs, network: Network, read: Reader | None) -> list[str]:
-    torch = f"torch {_plain(info['versions']['torch'].partition('+')[0])} or later"
+    torch = f"torch {metadata.version('torch').partition('+')[0]}"
+    torch += " (another version may not load it)" if network.load is load_traced else " or later"
     libraries = ", ".join(dict.fromkeys([torch, *inputs.libraries, *network.libraries]))
     opening = f"This folder holds {network.files}. It needs {libraries}, and not fedspan."
     if network.generation:

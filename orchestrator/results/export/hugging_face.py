@@ -4,23 +4,26 @@ import base64
 import json
 import sys
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from endpoint_functions.common.errors import require
 from endpoint_functions.data.text.tokenizers import START
 from endpoint_functions.wire.messages import Json
-from orchestrator.results.export.network import Network
+from orchestrator.results.export.network import Network, Pairs
 from orchestrator.results.frozen_base import stored_model
 from orchestrator.results.model_building import own_copy
-from orchestrator.results.standalone.networks import load_hugging_face
+from orchestrator.results.standalone.networks import load_adapter, load_hugging_face
 from orchestrator.results.stored_objective import stored_objective
 
 _PEFT_TASKS = {"AutoModelForCausalLM": "CAUSAL_LM", "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM"}
 _GENERATION = """\
-from transformers import AutoTokenizer, {loader}
+{imports}
 
 tokenizer = AutoTokenizer.from_pretrained(".")
 model = {loader}.from_pretrained(".")
@@ -29,10 +32,13 @@ tokens = model.generate(**prompt, max_new_tokens=20)
 print(tokenizer.decode(tokens[0], skip_special_tokens=True))"""
 
 
-def is_theirs(model: Any) -> bool:
-    """A subclass of the user's own would need its code, so it is traced like any module."""
-    base = model.get_base_model() if _is_adapted(model) else model
-    return type(base).__module__.startswith("transformers.models.")
+def forms(model: Any, info: Json) -> list[Callable[[Any, Json, Path], Network]]:
+    """The ways to save it, the smallest first. A user's subclass needs its code, and has none."""
+    network = model.get_base_model() if _is_adapted(model) else model
+    if not type(network).__module__.startswith("transformers.models."):
+        return []
+    base = _base_to_name(model, info) if _is_adapted(model) else None
+    return [partial(_save, base=base), _save] if base else [_save]
 
 
 def _is_adapted(model: nn.Module) -> bool:
@@ -44,35 +50,63 @@ def save_tokenizer_file(schema: Json, folder: Path) -> None:
         (folder / "tokenizer.json").write_bytes(zlib.decompress(base64.b64decode(definition)))
 
 
-def save(model: Any, info: Json, folder: Path) -> Network:
+def _save(model: Any, info: Json, folder: Path, base: str | None = None) -> Network:
+    """As an adapter on the `base`, or else whole."""
     schema = info["schema"]
     network = model.get_base_model() if _is_adapted(model) else model
     loader = _loader(network)
     libraries: tuple[str, ...] = ("transformers",)
     files = "a Hugging Face model"
-    base = _base_to_name(model, info) if _is_adapted(model) else None
+    is_seq2seq = loader == "AutoModelForSeq2SeqLM"
+    imports = f"from transformers import AutoTokenizer, {loader}"
     if base:
         model.save_pretrained(folder)
         changes = {"base_model_name_or_path": base, "task_type": _PEFT_TASKS.get(loader)}
         _amend(folder / "adapter_config.json", changes)
         libraries, files = (*libraries, "peft"), "a peft adapter, which needs its base"
+        # transformers' own loader leaves parts of some adapters out.
+        loader = loader.replace("Auto", "AutoPeft") if loader in _PEFT_TASKS else "AutoPeftModel"
+        imports = f"from peft import {loader}\nfrom transformers import AutoTokenizer"
     else:
         whole: Any = own_copy(model).float() if _is_adapted(model) else model  # or merging rounds
-        (whole.merge_and_unload() if _is_adapted(model) else whole).save_pretrained(folder)
+        if _is_adapted(model):
+            whole = whole.merge_and_unload()
+            head, table = whole.get_output_embeddings(), whole.get_input_embeddings()
+            if head is not None and head.weight is not table.weight:  # one was trained apart
+                whole.config.tie_word_embeddings = False
+        whole.save_pretrained(folder)
         _amend(folder / "config.json", _for_use(network.config, schema))
     if network.can_generate():
         network.generation_config.save_pretrained(folder)
-        _amend(folder / "generation_config.json", {"use_cache": True} | _end_of_text(schema))
+        _amend(folder / "generation_config.json", {"use_cache": True} | _stops(network, schema))
     generation = None
     if (folder / "tokenizer.json").exists():
         _save_tokenizer(network.config, schema, folder)
         if network.can_generate():
-            generation = _GENERATION.format(loader=loader, prompt=_prompt(info))
+            generation = _GENERATION.format(imports=imports, loader=loader, prompt=_prompt(info))
+    load, trial = load_adapter if base else load_hugging_face, partial(_on_tokens, model, schema)
     settings = {"loader": loader}
-    only_generates = loader == "AutoModelForSeq2SeqLM"
-    return Network(
-        load_hugging_face, files, libraries, settings, "int64", generation, only_generates
+    return Network(load, trial, files, libraries, settings, "int64", generation, is_seq2seq)
+
+
+def _on_tokens(model: Any, schema: Json, loaded: Any) -> Pairs:
+    if {own.dtype for own in loaded.parameters()} != {own.dtype for own in model.parameters()}:
+        is_float = all(own.dtype == torch.float32 for own in model.parameters())
+        model, loaded = model if is_float else own_copy(model).float(), loaded.float()
+    known = (
+        schema.get("tokenizer", {}).get("vocabulary") or model.config.get_text_config().vocab_size
     )
+    tokens = torch.randint(known, (1, min(8, schema.get("context", 8))))
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    if model.config.is_encoder_decoder:
+        if isinstance(end := model.config.eos_token_id, int):  # where their classifiers read
+            tokens[0, -1] = end
+        inputs["decoder_input_ids"] = tokens
+    theirs, own = (
+        each(**{name: value.to(each.device) for name, value in inputs.items()}, return_dict=True)[0]
+        for each in (loaded, model)
+    )
+    return [(theirs, own)]
 
 
 def _loader(network: Any) -> str:
@@ -108,9 +142,13 @@ def _for_use(config: Any, schema: Json) -> Json:
     return changes
 
 
-def _end_of_text(schema: Json) -> Json:
-    """Instruction tuning taught the model to end with this token."""
-    return {"eos_token_id": schema["tokenizer"].get("end", START)} if "dialogue" in schema else {}
+def _stops(network: Any, schema: Json) -> Json:
+    """Instruction tuning taught the model to end with this token. Its base may know others."""
+    if "dialogue" not in schema:
+        return {}
+    end, known = schema["tokenizer"].get("end", START), network.generation_config.eos_token_id
+    others = [each for each in known if each != end] if isinstance(known, list) else []
+    return {"eos_token_id": [end, *others] if others else end}
 
 
 def _prompt(info: Json) -> str:

@@ -22,6 +22,13 @@ def load_hugging_face() -> Any:
     return getattr(transformers, preprocessing()["loader"]).from_pretrained(HERE).eval()
 
 
+@cache
+def load_adapter() -> Any:
+    import peft
+
+    return getattr(peft, preprocessing()["loader"]).from_pretrained(str(HERE)).eval()
+
+
 def _with_weights(network: nn.Module) -> nn.Module:
     network.load_state_dict(torch.load(beside("weights.pt"), weights_only=True))
     return network.eval()
