@@ -25,6 +25,7 @@ from typing import Any
 
 PACKAGE = "endpoint_functions"
 LIBRARIES = ("torch", "numpy", "safetensors", "zstandard", "cloudpickle", "pydantic")
+SOMETIMES = ("cryptography", "pyarrow")  # for a secure sum, and for tables
 OLDEST_TORCH = (2, 6)
 LONGEST_MESSAGE, LONGEST_TRACEBACK = 4_000, 20_000
 
@@ -72,9 +73,9 @@ def describe_error(error: BaseException, workspace: Path) -> dict[str, Any]:
 def _advice(error: BaseException, workspace: Path) -> str | None:
     if isinstance(error, SetupError):
         return str(error)
-    if isinstance(error, ModuleNotFoundError) and error.name in (*LIBRARIES, "cryptography"):
+    if isinstance(error, ModuleNotFoundError) and error.name in (*LIBRARIES, *SOMETIMES):
         missing = [name for name in LIBRARIES if name == error.name or not _installed(name)]
-        missing += ["cryptography"] if error.name == "cryptography" else []  # for a secure sum
+        missing += [name for name in SOMETIMES if name == error.name]
         return (
             f"the worker's Python ({sys.executable}) has no {missing[0]}. At the site, run "
             f"`{sys.executable} -m pip install {' '.join(missing)}`, or start the workers "

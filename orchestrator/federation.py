@@ -6,18 +6,22 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from endpoint_functions.common.checks import check_count
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import as_data
+from endpoint_functions.data.description import with_rules
+from endpoint_functions.data.sources.request import RULES
 from endpoint_functions.privacy.settings import Plan, Privacy
 from endpoint_functions.train.settings import Training
 from endpoint_functions.wire.messages import Json
 from orchestrator.algorithms import Algorithm, FedAvg
 from orchestrator.handle import Handle, refuse_running_in, running_handles
 from orchestrator.results.objective_choice import DEFAULT_OBJECTIVE, objective_for
+from orchestrator.results.origin import rules_for
 from orchestrator.results.run import Run, given_model
 from orchestrator.schedules import Sync
 from orchestrator.schedules.base import TWELVE_HOURS, Schedule
@@ -196,8 +200,9 @@ class Federation:
             raise FedspanError(
                 "there is no model to evaluate. Only some algorithms fill run.models"
             )
-        objective = objective_for(next(iter(models.values())), objective)
-        with self._temporary_session(training, secure_sum) as session:
+        first = next(iter(models.values()))
+        objective = objective_for(first, objective)
+        with self._temporary_session(training, secure_sum, rules_for(first)) as session:
             results = evaluate_models(session, models, objective, on)
         return results if several else results[""]
 
@@ -224,7 +229,7 @@ class Federation:
 
         model = given_model(model)
         objective = objective_for(model, objective)
-        with self._temporary_session(training, secure_sum) as session:
+        with self._temporary_session(training, secure_sum, rules_for(model)) as session:
             if privacy is not None:
                 check_type("privacy", privacy, Privacy, "Privacy(epsilon=3)")
                 session.privacy = with_unit(privacy, list(map(spec_of, self.sites)))
@@ -283,8 +288,10 @@ class Federation:
     def __repr__(self) -> str:
         return f"Federation({list(self.sites)})"
 
-    def _connect(self) -> list[tuple[SiteSpec, Channel]]:
+    def _connect(self, rules: int = RULES) -> list[tuple[SiteSpec, Channel]]:
         specs = [spec_of(site) for site in self.sites]
+        if rules != RULES:
+            specs = [replace(spec, clients=with_rules(spec.clients, rules)) for spec in specs]
         pool_size = local_workers(specs)
         connected = []
         for spec in specs:
@@ -316,22 +323,23 @@ class Federation:
         refuse_running_in(folder)
         resumed = read_info(folder) if resume and (folder / RUN).exists() else None
         model = given_model(model)
+        rules = rules_for(model, resumed)
         config = RunConfig(
             sites=self.sites,
             model=model,
             objective=objective_for(model, objective, resumed),
-            test=None if test is None else as_data(resolved(test)),
+            test=None if test is None else with_rules([as_data(resolved(test))], rules)[0],
             **settings,
         )
         for site in self.sites:
             check_apart_from(spec_of(site), folder)
-        sites = pooling.arranged(config.algorithm, self._connect())
+        sites = pooling.arranged(config.algorithm, self._connect(rules))
         return Launch(config, sites, folder, resume=resume, background=background)
 
     def _temporary_session(
-        self, training: Training, secure_sum: bool = False
+        self, training: Training, secure_sum: bool = False, rules: int = RULES
     ) -> AbstractContextManager[Session]:
-        return temporary_session(self._connect(), training, secure_sum=secure_sum)
+        return temporary_session(self._connect(rules), training, secure_sum=secure_sum)
 
 
 def _close_all(channels: dict[object, Channel]) -> None:

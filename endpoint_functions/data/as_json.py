@@ -16,6 +16,7 @@ from endpoint_functions.data.description import (
     relabelling_of,
 )
 from endpoint_functions.data.preprocessor import Json
+from endpoint_functions.data.sources.request import RULES
 from endpoint_functions.data.splits.split import MOST_PARTS, Fold, Split
 
 
@@ -86,6 +87,7 @@ def _recipe_to_json(recipe: Recipe, encode: Callable[[Any], Any]) -> Json:
         "fold": recipe.fold,
         "renames": encode(recipe.renames),
         "seed": recipe.seed,
+        "rules": recipe.rules != RULES and recipe.rules,
     }
     return {
         "source": encode(recipe.source),
@@ -115,7 +117,10 @@ def _recipe_from_json(value: Json, decode: Callable[[Any], Any]) -> Recipe:
         **{name: decode(option) for name, option in value["options"].items()},
     )
     fold = Fold.parse(*value["fold"]) if "fold" in value else None
-    return replace(recipe_of(checked), token=token, fold=fold, seed=int(value.get("seed", 0)))
+    seed, rules = int(value.get("seed", 0)), value.get("rules", RULES)
+    if rules not in range(1, RULES + 1):
+        raise ValueError("its rules for reading are unknown")
+    return replace(recipe_of(checked), token=token, fold=fold, seed=seed, rules=rules)
 
 
 def _as_range(indices: list[int]) -> list[int] | Json:

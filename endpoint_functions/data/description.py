@@ -14,6 +14,7 @@ from endpoint_functions.common.checks import plain_value
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import derive_seed
 from endpoint_functions.common.names import stable_repr
+from endpoint_functions.data.sources.request import RULES
 from endpoint_functions.data.splits.split import Fold, Split
 
 DEFAULT_HOLDOUT = 0.1
@@ -34,6 +35,7 @@ class Recipe:
     fold: Fold | None = None
     renames: Mapping[int | str, int | str] | None = None  # `relabel`, where that is a dict
     seed: int = 0  # for the random numbers that the user's functions draw while it is opened
+    rules: int = RULES
 
     @cached_property
     def arguments(self) -> str:
@@ -48,7 +50,7 @@ class Recipe:
 
     @cached_property
     def key(self) -> str:
-        return f"{self.arguments}{self.token}{self.fold or ''}"
+        return f"{self.arguments}{self.token}{self.fold or ''}{'*' * (RULES - self.rules)}"
 
     @property
     def calls_code(self) -> bool:
@@ -139,6 +141,7 @@ class Data:
         """The same data with fold `i`, counted from 0, as its held-out part.
 
         A row's fold follows from a hash of that row, or of its `group`, so adding rows moves none.
+        Equal rows are spread over the folds.
         """
         recipe = self._recipe
         if recipe.test is not None or recipe.holdout not in (0, DEFAULT_HOLDOUT) or recipe.fold:
@@ -205,6 +208,13 @@ def with_seeds(sites: Sequence[tuple[int, Sequence[Data]]]) -> list[list[Data]]:
         return data if known is recipe else assembled(known, data._parts, data._relabel)
 
     return [[with_seed(data, n) for n, data in enumerate(own, first)] for first, own in sites]
+
+
+def with_rules(clients: Sequence[Data], rules: int) -> list[Data]:
+    """The same data, read and held out by the rules of a stored run. `RULES` explains them."""
+    recipes = {data._recipe: data._recipe for data in clients}
+    recipes |= {own: replace(own, rules=rules) for own in recipes if own.rules != rules}
+    return [assembled(recipes[data._recipe], data._parts, data._relabel) for data in clients]
 
 
 def as_data(value: object) -> Data:

@@ -21,13 +21,15 @@ from endpoint_functions.data.description import (
     recipe_of,
     relabelling_of,
 )
+from endpoint_functions.data.named import lookup as named
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows, Sampler, Samples
 from endpoint_functions.data.sources.fields import RawData
 from endpoint_functions.data.sources.fingerprint import fingerprint
 from endpoint_functions.data.sources.names import normalize_name
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.splits.holdout import Mask, Parts, by_fold, hold_out
+from endpoint_functions.data.splits.holdout import Parts, set_aside
+from endpoint_functions.data.splits.keys import Keys, sample_keys
 from endpoint_functions.data.splits.schemes import divide
 from endpoint_functions.data.splits.split import Split
 from endpoint_functions.data.targets.relabel import rename_classes, renumbered
@@ -50,11 +52,15 @@ class OpenedSource:
         self.train, own_test, self.guesses = _read(data, objective)
         self.guesses += _unheeded(recipe, self.train, own_test)
         self.test = self.train if own_test is None or recipe.fold else own_test
+        path = Request(recipe.source, recipe.root).path if isinstance(recipe.source, str) else None
+        keys = cache(lambda: sample_keys(self.train, path))
+        if recipe.renames and _wants_keys(recipe):
+            keys()  # by the labels as they are stored, so that `relabel` moves no row
         self.renumbering = recipe.renames
         """What `relabel` leaves to be done to class numbers."""
         if recipe.renames and all([rename_classes(raw, recipe.renames) for raw in self._raws]):  # noqa: C419
             self.renumbering = None
-        self._set_aside()
+        self._set_aside(keys)
         self._divided: dict[tuple[object, ...], Callable[[int], tuple[Rows, Rows]]] = {}
         self._encoded_for: tuple[Json, torch.device] | None = None
         self._samplers: tuple[Sampler, Sampler, Sampler] | None = None
@@ -69,24 +75,29 @@ class OpenedSource:
     def fingerprint(self) -> str:
         return fingerprint(self._raws)
 
-    def _set_aside(self) -> None:
+    def _set_aside(self, keys: Callable[[], Keys]) -> None:
         """Folds and validation are taken after any split, so they change no client's samples."""
         recipe, raw = self._recipe, self.train
+        holdout = recipe.holdout if self.test is raw and not (raw.whole or recipe.fold) else 0
+        is_named = isinstance(recipe.source, str) and named.knows(recipe.source)
+        held, self._in_validation = set_aside(raw, recipe, holdout, keys, is_fixed=is_named)
+        self._in_fold = held if recipe.fold else None
         every_row = np.arange(len(raw))
-        self._in_fold: Mask | None = None
-        self._in_validation: Mask | None = None
         if recipe.fold:
             self._whole = every_row, every_row[:0]
-            masks = by_fold(raw, recipe.fold, recipe.validation, recipe.group)
-            self._in_fold, self._in_validation = masks
-            return
-        if self.test is not raw:
-            self._whole = every_row, np.arange(len(self.test))
-        else:
-            held = hold_out(raw, every_row, 0 if raw.whole else recipe.holdout, recipe.group)
+        elif self.test is raw:
             self._whole = every_row[~held], every_row[held]
-        if share := recipe.validation:
-            self._in_validation = hold_out(raw, self._whole[0], share, recipe.group, "validation")
+        else:
+            self._whole = every_row, np.arange(len(self.test))
+        units = f"values of {recipe.group!r}" if recipe.group else "samples"
+        if holdout and len(raw) and (held | self._in_validation).all():
+            raise FedspanError(
+                f"it has so few {units} that all are held out. Use holdout=0, or give test=."
+            )
+        if round(holdout * len(raw)) and not held.any():
+            self.guesses.append(
+                f"it has so few {units} that none is held out. Raise holdout=, or give test="
+            )
 
     def parts(self, data: Data) -> Parts:
         """One client's rows."""
@@ -97,8 +108,9 @@ class OpenedSource:
         validation = train[:0]
         if self._in_fold is not None:
             train, test = train[~self._in_fold[train]], train[self._in_fold[train]]
-        if (aside := self._in_validation) is not None:
-            train, validation = train[~aside[train]], train[aside[train]]
+        if self._recipe.validation:
+            aside = self._in_validation[train]
+            train, validation = train[~aside], train[aside]
         return Parts(train, validation, test)
 
     def rows(self, data: Data) -> tuple[Rows, Rows]:
@@ -157,7 +169,7 @@ def _read(data: Data, objective: Objective) -> tuple[RawData, RawData | None, li
     if recipe.group:
         grouping += (normalize_name(recipe.group),)
     request = Request(recipe.source, recipe.root, objective.target, recipe.options, grouping)
-    request.wants_row_keys = bool(recipe.fold and not recipe.group)
+    request.rules, request.wants_row_keys = recipe.rules, _wants_keys(recipe)
     # Each worker calls the user's functions for itself, and all must get the same samples.
     with seeded_everywhere(recipe.seed) if recipe.calls_code else nullcontext():
         train, test = readers.read(request)
@@ -166,6 +178,11 @@ def _read(data: Data, objective: Objective) -> tuple[RawData, RawData | None, li
             test = whole if own_test is None else own_test
     request.refuse_unused()
     return train, test, request.guesses
+
+
+def _wants_keys(recipe: Recipe) -> bool:
+    has_share = recipe.validation or (recipe.holdout and recipe.test is None)
+    return bool(not recipe.group and (recipe.fold or (has_share and recipe.rules > 1)))
 
 
 def _unheeded(recipe: Recipe, train: RawData, test: RawData | None) -> list[str]:

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.samples import Rows
+from endpoint_functions.data.sources.names import Categorical
 from endpoint_functions.data.sources.spill import no_room
 
 IN_MEMORY_BYTES = 16 * 2**20
 MOST_TEXTS = 1000
 """A column with more different texts has no categories, unless the user declared them."""
 
-Block = NDArray[Any] | Sequence[str]
+Block = NDArray[Any] | Categorical | Sequence[str]
 """Some of a column's cells: numbers with NaN for what is missing, or texts with ""."""
 Floats = NDArray[np.float64]
 
@@ -177,9 +178,11 @@ class ColumnStore:
         stored = self._columns.setdefault(name, _Stored())
         stored.declared &= declared
         if isinstance(cells, np.ndarray):
-            values = np.where(np.abs(cells) <= 1e150, cells, np.nan).astype(np.float64)
+            values = np.where(np.abs(cells) <= 1e150, cells, np.nan).astype(np.float64, copy=False)
         else:
-            values = _coded(stored, cells)
+            values = _coded(
+                stored, cells if isinstance(cells, Categorical) else Categorical.of(cells)
+            )
         if np.isnan(values).all():
             return
         is_text = not isinstance(cells, np.ndarray)
@@ -191,7 +194,7 @@ class ColumnStore:
         stored.is_text = is_text
         stored.pieces.append((self._file.tell(), samples))
         try:
-            self._file.write(values.tobytes())
+            self._file.write(values.data)
         except OSError as error:
             raise no_room(error.strerror) from error
 
@@ -200,11 +203,13 @@ class ColumnStore:
         return np.frombuffer(self._file.read(8 * len(samples)))
 
 
-def _coded(stored: _Stored, texts: Sequence[str]) -> NDArray[np.float64]:
+def _coded(stored: _Stored, texts: Categorical) -> NDArray[np.float64]:
     codes = stored.codes
-    if codes is None:
-        return np.array([0 if text else np.nan for text in texts], np.float64)
-    found = [codes.setdefault(text, len(codes)) if text else np.nan for text in texts]
-    if len(codes) > MOST_TEXTS and not stored.declared:
+
+    def code(text: str) -> int:
+        return -1 if not text else 0 if codes is None else codes.setdefault(text, len(codes))
+
+    found = texts.numbered(code)
+    if codes is not None and len(codes) > MOST_TEXTS and not stored.declared:
         stored.codes = None
-    return np.array(found, np.float64)
+    return np.where(found < 0, np.nan, found)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,15 +16,15 @@ from endpoint_functions.data.description import Data, parts_of, recipe_of
 from endpoint_functions.data.loading import opened, source_key
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.fields import Field, RawData
-from endpoint_functions.data.sources.names import class_name, normalize_name
+from endpoint_functions.data.sources.names import Categorical, class_name, normalize_name
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.columns import Columns
+from endpoint_functions.data.tables.inputs import blocks
 from endpoint_functions.data.targets.fields import Values
 from endpoint_functions.objectives import Objective
-from endpoint_functions.statistics.columns import Block, Column, ColumnStore, Floats
+from endpoint_functions.statistics.columns import Column, ColumnStore, Floats
 from endpoint_functions.statistics.measures import add_samples
 from endpoint_functions.statistics.small_cells import figures_of, moments_of, tally_of
-from endpoint_functions.statistics.tables import blocks
 
 
 @contextmanager
@@ -91,8 +91,7 @@ def _numbers(field: Any, name: str, rows: Rows) -> Floats:
 
 
 def _owners(raw: RawData, group: str) -> Rows:
-    column = raw.column(group)
-    return _hashed(column.names)[column.codes]
+    return _hashed(raw.column(group))
 
 
 def _opens_as_table(data: Data, objective: Objective) -> bool:
@@ -121,7 +120,9 @@ def _held(parts: Sequence[Data], objective: Objective) -> list[Rows]:
 def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective) -> bool:
     """A table is streamed and not opened for training, so it needs no label and may have gaps."""
     recipe = recipe_of(parts[0])
-    request = Request(recipe.source, recipe.root, objective.target, recipe.options)
+    request = Request(
+        recipe.source, recipe.root, objective.target, recipe.options, rules=recipe.rules
+    )
     with seeded_everywhere(recipe.seed) if recipe.calls_code else nullcontext():
         streams = [readers.table_chunks(request)]
         if streams[0] and recipe.test is not None:
@@ -143,10 +144,10 @@ def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective) 
             if rows is not None:
                 wanted = rows[slice(*np.searchsorted(rows, [start, start + size]))] - start
             start += size
-            taken = {name: _take(cells, wanted) for name, cells in block.items()}
+            taken = {n: cells if rows is None else cells.take(wanted) for n, cells in block.items()}
             if group and group not in taken:
                 raise FedspanError(f"the table has no column {recipe.group!r}, which group= names.")
-            owners = _hashed(taken[group]) if group else None
+            owners = _hashed(cast(Categorical, taken[group])) if group else None
             described = {name: taken[name] for name in taken if name not in identifiers}
             store.add(len(wanted), described, declared, owners)
     return True
@@ -167,12 +168,6 @@ def _is_whole(parts: Sequence[Data]) -> bool:
     return () in paths or any(found[split] == split.n for split in covering)
 
 
-def _take(cells: Block, wanted: Rows) -> Block:
-    if len(wanted) == len(cells):
-        return cells
-    return cells[wanted] if isinstance(cells, np.ndarray) else [cells[i] for i in wanted.tolist()]
-
-
-def _hashed(owners: Block) -> Rows:
+def _hashed(owners: Categorical) -> Rows:
     """One number for each person, whichever file they are in."""
-    return np.array([hash(class_name(name)) for name in owners], np.int64)
+    return owners.numbered(lambda name: hash(class_name(name)))

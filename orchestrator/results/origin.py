@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from endpoint_functions.data.sources.request import RULES
 from endpoint_functions.models import Model
 from endpoint_functions.objectives import Objective
 from endpoint_functions.wire.messages import Json
@@ -29,6 +30,7 @@ class Origin:
     model: Json | None = None  # the `Model` that it was built from
     widths: list[int] | None = None  # `widths_of` the model as it was trained
     by_name: bool = False  # it is unchanged, so a site can build it from `model`
+    rules: int = 1  # by which its run held rows out. A model that 0.2 pickled does not say
     objective: Objective | None = None  # known only in the process that trained it
 
     @property
@@ -66,6 +68,18 @@ def origin_of(model: object) -> Origin | None:
             record = attributes.get(_RECORD_ATTRIBUTE, {})
             return Origin(attributes[SCHEMA_ATTRIBUTE], **record, objective=held and held.value)
     return None
+
+
+def rules_for(model: object, resumed: Json | None = None) -> int:
+    """A trained model keeps its run's, or it would be measured on rows that it was trained on."""
+    if resumed and "schema" in resumed:
+        return stored_rules(resumed)
+    origin = origin_of(model)
+    return origin.rules if origin else RULES
+
+
+def stored_rules(info: Json) -> int:
+    return int(info.get("rules", 1))
 
 
 def widths_of(model: nn.Module) -> list[int]:

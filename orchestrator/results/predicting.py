@@ -16,9 +16,11 @@ from endpoint_functions.objectives import batches
 from endpoint_functions.wire.messages import Json
 from orchestrator.results.reading import reader_of, settings_of
 from orchestrator.results.standalone.outputs import Prediction
+from orchestrator.support.progress import log
 
 BATCH_SIZE = 64
 LARGE_BATCH_SIZE = 4  # of samples whose outputs or layers are as large as an image
+TABLE_VALUES = 2**16  # in a batch of rows, which are small
 
 
 def predictions(model: nn.Module, info: Json, source: Any) -> Iterator[Prediction]:
@@ -29,7 +31,7 @@ def predictions(model: nn.Module, info: Json, source: Any) -> Iterator[Predictio
             "a language model has no one prediction for a sample. For its loss on a text, use "
             "Federation.evaluate. To generate text, use run.model, or export the run"
         )
-    names, inputs = _open(source, Preprocessor(info["schema"]))
+    names, inputs = _open(source, Preprocessor(info["schema"]), info.get("reading"))
     row = 0
     for batch in inputs:
         with evaluating(model):
@@ -71,11 +73,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _open(source: Any, preprocessor: Preprocessor) -> tuple[Sequence[str], Iterator[Any]]:
+def _open(
+    source: Any, preprocessor: Preprocessor, reading: Json | None
+) -> tuple[Sequence[str], Iterator[Any]]:
     """The samples' names, if they have any, and their batches."""
     if preprocessor.inputs.kind in ("given", "episodes"):
         return (), _as_given(source, preprocessor.schema.get("shape"))
-    samples = open_unlabelled(source, preprocessor)
+    samples = open_unlabelled(source, preprocessor, reading)
+    for notice in samples.notices:
+        log.warning("%s", notice)
+    if preprocessor.inputs.kind == "table":
+        return (), samples.batches(max(BATCH_SIZE, TABLE_VALUES // preprocessor.schema["shape"][0]))
     large = preprocessor.schema.get("target") in ("masks", "boxes")
     return samples.names, samples.batches(LARGE_BATCH_SIZE if large else BATCH_SIZE)
 

@@ -16,7 +16,7 @@ from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.results.frozen_base import check_base, stored_model
 from orchestrator.results.model_building import as_model, build, own_copy
-from orchestrator.results.origin import Origin, widths_of
+from orchestrator.results.origin import Origin, stored_rules, widths_of
 from orchestrator.results.stored_objective import stored_objective
 from orchestrator.storage.weights import read_personal_weights
 
@@ -43,6 +43,7 @@ def trained_model(
         objective_name=info["objective"],
         model=asdict(named) if named else None,
         widths=widths_of(model),
+        rules=stored_rules(info),
         objective=objective,
     )
     origin.attach(model)

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, TypeAdapter, ValidationEr
 
 from endpoint_functions.common.errors import FedspanError
 
-FORMAT = 2
-"""Format 2 only adds to format 1, so what an older folder lacks counts as none."""
+FORMAT = 3
+"""Each only adds to the last. What an older folder lacks counts as none, and "rules" as 1."""
 RUN = "run.json"
 HISTORY = "history.jsonl"
 OUTLINE = "outline.json"

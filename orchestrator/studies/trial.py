@@ -17,7 +17,8 @@ from endpoint_functions.data import Data, loading
 from endpoint_functions.data.description import recipe_of
 from endpoint_functions.data.loading import OpenedSource
 from endpoint_functions.data.sources.fields import RawData
-from endpoint_functions.data.sources.fingerprint import key_of, row_keys
+from endpoint_functions.data.sources.fingerprint import key_of
+from endpoint_functions.data.splits.keys import sample_keys
 from endpoint_functions.data.survey.disclosure import names_shared_by
 from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.data.tables.columns import Columns
@@ -184,7 +185,7 @@ def _keys(source: OpenedSource, data: Data) -> Keys:
 
 
 def _row_keys(raw: RawData) -> NDArray[np.uint64]:
-    return row_keys(raw)
+    return sample_keys(raw, None)
 
 
 def _changed(before: Keys, after: Keys) -> int:

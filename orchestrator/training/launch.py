@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.data.description import recipe_of
+from endpoint_functions.data.unlabelled.openers import reading_of
 from endpoint_functions.wire.messages import Json
 from orchestrator.results.run import Run, finished_run
 from orchestrator.session.placement import placed, stored_sites
@@ -139,7 +141,12 @@ class Launch:
             tick=self._tick,
         )
         if not folder.state:  # `fedspan clean` must find the sites of a run that never began
-            folder.describe(sites=[site_facts(site) for site in session.sites])
+            clients = [data for site, _ in self._sites for data in site.clients]
+            folder.describe(
+                sites=[site_facts(site) for site in session.sites],
+                rules=recipe_of(clients[0]).rules,
+                reading=reading_of(clients),
+            )
         spending = Spending(config, session, folder)
         await_sites(session, config)
         spending.refuse_lost_ledgers()

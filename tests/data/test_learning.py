@@ -69,7 +69,15 @@ def test_classification_from_images(tmp_path, suffix):
             picture(path / str(label) / f"{i}.png", image)
     model = Model("mlp", hidden=32)
     assert_gains_like_pooled(
-        Data(path, holdout=0.3), "dirichlet:1", 0.1, 0.8, model, "accuracy", epochs=2, lr=0.3
+        Data(path, holdout=0.3),
+        "dirichlet:1",
+        0.1,
+        0.8,
+        model,
+        "accuracy",
+        rounds=8,
+        epochs=2,
+        lr=0.3,
     )
 
 

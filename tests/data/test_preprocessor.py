@@ -8,9 +8,10 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import Data, Preprocessor, load_test
 from endpoint_functions.data.loading import opened
 from endpoint_functions.data.sources.names import Categorical
-from endpoint_functions.data.tables.cells import Numbers
+from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.chunks import chunks
 from endpoint_functions.data.tables.encoders import TableRows, category_name
+from endpoint_functions.data.tables.numbers import Numbers
 from endpoint_functions.objectives import as_objective
 from tests.data.opening import CPU, picture, read, write
 from tests.workloads import samples
@@ -23,7 +24,7 @@ def test_an_unlabelled_table_with_gaps_new_categories_and_another_order(tmp_path
     encoder = Preprocessor(schema).inputs
     [chunk] = chunks(write(tmp_path / "new.csv", "BMI,Ward,age\n35,South,\n25,east,10\n"))
     names = ["bmi", "age"]
-    numbers = np.stack([Numbers(chunk, names, None).read(chunk, name) for name in names], axis=1)
+    numbers = np.stack([Numbers(names, Request(None)).read(chunk, name) for name in names], axis=1)
     wards = Categorical.of(map(category_name, chunk.column("ward")))
     inputs = encoder.encode(TableRows(names, numbers, {"ward": wards}))
     # Age is 50 ± 20 and BMI 25 ± 5; then come north and south.

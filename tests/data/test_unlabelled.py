@@ -47,7 +47,7 @@ def test_arrays_in_each_format():
     write(Path("leaf.json"), json.dumps({"user_data": {"u": {"x": X.tolist()}}}))
     files = ["train.npz", "x.npy", "with_label.npy", save("a.h5", {"x": X}), "leaf.json"]
     opened = check(read(Data("train.npz", holdout=0)), [*files, X, X.tolist(), torch.tensor(X)])
-    assert opened.names[:2] == ["1", "2"]
+    assert (len(opened), opened.names) == (len(X), ())
 
 
 def test_bytes_are_not_taken_for_pixels_by_a_model_of_larger_numbers():

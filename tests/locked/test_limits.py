@@ -110,7 +110,8 @@ def test_a_site_with_too_few_patients_approves_no_training(open_clinics):
 def test_few_held_out_samples_are_not_evaluated_or_counted(open_clinics, caplog):
     large, small = open_clinics(300, 30)
     agree_on([large, small])
-    assert locked_run().history[-1]["test_samples"] == 30
+    evaluated = locked_run().history[-1]["test_samples"]
+    assert replies(large, "survey")[0]["entries"]["test"] == [evaluated] and 15 < evaluated < 45
     assert replies(small, "survey")[0]["entries"]["test"] == [0]
     message = next(
         m for m, _ in large.messages if m["request"].get("task", {}).get("kind") == "evaluate"

@@ -310,3 +310,45 @@ def test_a_lightning_module_predicts_through_forward():
     assert list(run.predict(inputs)[0]["probabilities"].values()) == pytest.approx(expected)
     exported = torch.export.load(run.export("export") / "model.pt2").module()
     torch.testing.assert_close(exported(inputs), run.model(inputs))
+
+
+def test_what_a_file_leaves_open_is_read_as_in_training():
+    rows = "1.250\tSüd\tnein\n980\tNord\tnein\n12.400\tSüd\tja\n9.900\tNord\tja\n" * 10
+    Path("old.tsv").write_text(rows, "cp1252")
+    options = {"decimal": ",", "encoding": "cp1252", "header": ["cost", "ward", "label"]}
+    run = Run.load(trained(Data("old.tsv", **options))[0].folder)
+    expected = run.predict([{"cost": 12400, "ward": "Süd"}] * 2)
+    Path("alike.tsv").write_text("12.400\tSüd\t?\n" * 2, "cp1252")
+    Path("other.csv").write_text("ward,cost\n" + "Süd,12400.0\n" * 2, "utf-8")
+    assert run.predict("alike.tsv") == run.predict("other.csv") == expected
+    Path("either.csv").write_text("ward,cost\nNord,12.400\n")
+    with pytest.raises(FedspanError, match="decimal="):
+        run.predict("either.csv")
+
+
+def test_an_input_that_is_lost_is_named_and_no_cell(caplog):
+    Path("old.csv").write_text("age,ward,label\n" + "30,north,a\n60,south,b\n" * 10)
+    run, _ = trained("old.csv")
+    caplog.clear()
+    run.predict([{"age": None, "ward": "North"}, {"age": 41, "ward": "south"}])
+    assert not caplog.text
+    run.predict([{"age": "NA", "ward": "SECRET"}])
+    assert "every cell of 'age' is missing" in caplog.text
+    assert "some values of 'ward' are none of the categories" in caplog.text
+    assert "secret" not in caplog.text.lower()
+
+
+def test_prepare_is_not_skipped_without_a_word(caplog):
+    def in_years(frame):
+        return frame.assign(age=frame.age / 12)
+
+    Path("months.csv").write_text("age,label\n" + "360,a\n720,b\n" * 10)
+    Path("years.csv").write_text("age\n" + "30\n60\n" * 10)
+    run, _ = trained(Data("months.csv", prepare=in_years))
+    with pytest.raises(FedspanError, match=r"Data\(path, prepare=\.\.\.\), or prepare=False"):
+        run.predict("months.csv")
+    expected = run.predict(Data("months.csv", prepare=in_years))
+    assert run.predict(Data("years.csv", prepare=False)) == expected
+    assert "went through prepare" not in caplog.text
+    assert run.predict([{"age": 30}, {"age": 60}] * 10) == expected
+    assert "went through prepare" in caplog.text

@@ -33,7 +33,8 @@ def test_validation_metrics_are_those_of_its_rows():
         run = federation.train(small_net(), rounds=1)
         again = federation.evaluate(run.model, on="validation")
     record = run.history[0]
-    assert (record["samples"], record["validation_samples"], record["test_samples"]) == (80, 20, 30)
+    sizes = [record[key] for key in ("samples", "validation_samples", "test_samples")]
+    assert sizes == [100 - len(rows), len(rows), 30] and 10 < len(rows) < 30
     expected = loss_on(run.model, TensorDataset(*blobs(100)[rows]))
     for row in (record, record["sites"][0], run.clients[0], again):
         assert row["validation_loss"] == expected

@@ -101,7 +101,7 @@ def test_a_trained_model_refuses_another_tokenizer_or_other_vectors():
 def test_arrays_and_splits_that_are_left_over_are_remarked_on():
     np.savez("a.npz", x=X, y=Y, age=Y)
     assert "only the arrays 'x' and 'y' are used, of 3" in sent(Data("a.npz"))["guesses"][0]
-    assert not sent(Data("a.npz", group="age", normalize=False))["guesses"]
+    assert not sent(Data("a.npz", group="age", holdout=0, normalize=False))["guesses"]
     np.savez("b.npz", x_train=X, y_train=Y, x_val=X, y_val=Y, x_test=X, y_test=Y)
     assert "the val arrays are not used" in sent(Data("b.npz"))["guesses"][0]
 

@@ -24,9 +24,9 @@ from endpoint_functions.data.samples import Batch, Rows
 from endpoint_functions.data.sources.fields import Field, RawData, TrainTest
 from endpoint_functions.data.sources.files import child, entries, own_splits, suffix
 from endpoint_functions.data.sources.formats import AUDIO, TABLES, refuse_format
-from endpoint_functions.data.sources.missing import MISSING
-from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.names import MISSING, normalize_name
 from endpoint_functions.data.sources.request import Request, located
+from endpoint_functions.data.tables.cells import Cells
 from endpoint_functions.data.tables.chunks import Chunk, chunks
 from endpoint_functions.data.tables.reader import Groups
 from endpoint_functions.data.text.store import TextStore
@@ -111,12 +111,12 @@ def _clips(chunk: Chunk) -> Iterator[str]:
 def _unquoted(chunk: Chunk) -> Chunk:
     """Without the marks that a spreadsheet may put around every cell."""
     columns = {
-        name.strip('"'): [
-            cell.strip().strip('"') if isinstance(cell, str) else cell for cell in cells
-        ]
+        name.strip('"'): Cells(
+            [cell.strip().strip('"') if isinstance(cell, str) else cell for cell in cells]
+        )
         for name, cells in chunk.columns.items()
     }
-    return Chunk(chunk.file, chunk.rows, dict(columns), chunk.delimiter)
+    return Chunk(chunk.file, chunk.rows, columns, chunk.delimiter)
 
 
 def _column(chunk: Chunk, names: list[str] | tuple[str, ...]) -> str:

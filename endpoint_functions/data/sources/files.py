@@ -17,6 +17,14 @@ _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation", "dev")  # the first one found is used
 
 
+class OptionNeededError(FedspanError):
+    """A file can be read only with this option of `Data`."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
 def is_stray(name: str) -> bool:
     """Whether an operating system or an editor left this entry behind."""
     return name.startswith((".", "~$")) or name.endswith("~") or name.casefold() in _STRAY
@@ -67,9 +75,10 @@ def open_text(
 
 
 def not_text(file: str | Path, encoding: str = "utf-8") -> FedspanError:
-    return FedspanError(
+    return OptionNeededError(
         f"{file} is not {encoding.upper()} text. Name its encoding, as in "
-        'Data(encoding="cp1252") for Excel on Windows or "utf-16", or save it again as UTF-8.'
+        'Data(encoding="cp1252") for Excel on Windows or "utf-16", or save it again as UTF-8.',
+        "encoding",
     )
 
 

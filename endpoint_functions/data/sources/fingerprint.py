@@ -1,7 +1,7 @@
 """Telling whether a source still holds the same samples in the same order, at little cost.
 
-Which rows are held out follows from their order, so a table that is exported again in another
-order would turn trained rows into test rows.
+Each client's rows and batches follow from their order, and in a stored run of 0.2 so do the rows
+that are held out.
 """
 
 import dataclasses
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.data.custom.dataset import UserDataset
@@ -33,7 +32,7 @@ def fingerprint(sources: Iterable[RawData]) -> str:
     """It covers every label, group and file name, all of a table, and a sample of other inputs."""
     hashed = hashlib.sha256()
     for raw in sources:
-        whole = len(raw), raw.labels, dict(raw.columns), _short_names(raw.paths or ())
+        whole = len(raw), raw.labels, dict(raw.columns), short_names(raw.paths or ())
         for piece in _as_bytes([whole, *map(_contents, raw.fields.values())]):
             hashed.update(piece)
     return f"{VERSION}:{hashed.hexdigest()[:16]}"
@@ -41,23 +40,6 @@ def fingerprint(sources: Iterable[RawData]) -> str:
 
 def differ(one: str, other: str) -> bool:
     return one != other and one.partition(":")[0] == other.partition(":")[0]
-
-
-def row_keys(raw: RawData) -> NDArray[np.uint64]:
-    """A number for each sample that no other sample has any bearing on."""
-    if raw.row_keys is not None:
-        return raw.row_keys
-    samples: Iterable[Any]
-    if raw.paths is not None:
-        samples = _short_names(raw.paths)
-    elif isinstance(raw.inputs, UserDataset):
-        tensors = raw.inputs.tensors
-        samples = range(len(raw)) if tensors is None else zip(*tensors, strict=True)
-    elif files := _files(raw.inputs):
-        samples = _short_names(files)
-    else:
-        samples = (raw.inputs.read(np.array([row])) for row in range(len(raw)))
-    return np.fromiter(map(key_of, samples), np.uint64, len(raw))
 
 
 def key_of(value: object) -> int:
@@ -70,8 +52,8 @@ def _contents(field: Field[Any]) -> Iterator[Any]:
         return
     if isinstance(field, UserDataset):
         yield from _dataset_contents(field)
-    elif files := _files(field):
-        yield _short_names(files)
+    elif files := files_of(field):
+        yield short_names(files)
         for row in _spread(size, SAMPLED_FILES).tolist():
             yield _start_of(Path(files[row]))
     else:
@@ -111,13 +93,13 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def _files(field: object) -> Sequence[str]:
+def files_of(field: object) -> Sequence[str]:
     """A field's file for each sample. Their bytes, unlike their pixels, depend on no decoder."""
     files = getattr(field, "paths", None) or getattr(field, "files", ())
-    return _files(files) if isinstance(files, Field) else files
+    return files_of(files) if isinstance(files, Field) else files
 
 
-def _short_names(paths: Iterable[str]) -> Iterator[str]:
+def short_names(paths: Iterable[str]) -> Iterator[str]:
     """Each file with its own folder only, as the nodes may mount the data in different places."""
     return ("/".join(path.rsplit("/", 2)[-2:]) for path in paths)
 

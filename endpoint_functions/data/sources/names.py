@@ -10,6 +10,14 @@ import numpy as np
 
 from endpoint_functions.data.samples import Rows
 
+# The spellings of a missing value, in any letter case. docs/reference/data.md lists them.
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
+# These are fair names for a category or a class, as in none, mild and severe.
+MISSING_NUMBER = MISSING | {"none", "-", "."}
+# A file has words where a DataFrame has numbers.
+TRUTH = {"false": "0", "true": "1"}
+TRUTH_TWINS = TRUTH | {digit: word for word, digit in TRUTH.items()}
+
 
 def normalize_name(name: str) -> str:
     """The spelling under which names match, whatever their letter case, spacing and full stop."""
@@ -65,9 +73,10 @@ class Categorical:
 
     def numbered(self, number_of: Callable[[str], int]) -> Rows:
         """Each sample's number, asking once for each name that occurs."""
-        used, positions = np.unique(self.codes, return_inverse=True)
-        numbers = [number_of(self.names[code]) for code in used.tolist()]
-        return np.array(numbers, np.int64)[positions]
+        used = np.flatnonzero(np.bincount(self.codes))
+        numbers = np.zeros(len(self.names), np.int64)
+        numbers[used] = [number_of(self.names[code]) for code in used.tolist()]
+        return numbers[self.codes]
 
 
 class CategoricalBuilder:
@@ -79,6 +88,10 @@ class CategoricalBuilder:
 
     def extend(self, values: Iterable[str]) -> None:
         self.codes.extend(self.seen.setdefault(value, len(self.seen)) for value in values)
+
+    def add(self, values: Categorical) -> None:
+        codes = values.numbered(lambda name: self.seen.setdefault(name, len(self.seen)))
+        self.codes.frombytes(codes.tobytes())
 
     def build(self) -> Categorical:
         return Categorical(np.frombuffer(self.codes, np.int64), list(self.seen)).sorted()

@@ -11,6 +11,14 @@ from endpoint_functions.data.sources.files import entries, own_splits, suffix
 
 T = TypeVar("T")
 
+RULES = 2
+"""The number of the rules by which tables are read and rows are held out. A run keeps its own.
+
+Under 1, of the releases up to 0.2, the rows' order decides the holdout and equal rows share a fold.
+True and False in a file are categories, 1.234 in a TSV has a decimal point, and the names of a
+table's folders are no columns.
+"""
+
 
 @dataclass
 class Request:
@@ -28,6 +36,8 @@ class Request:
     asked: set[str] = field(default_factory=set)
     guesses: list[str] = field(default_factory=list)  # what a reader chose that the user must know
     wants_row_keys: bool = False  # for `RawData.row_keys`
+    rules: int = RULES
+    remembered: Mapping[str, Any] = field(default_factory=dict)  # a trained run's own options
     # What a data function returned, the training split first, under names that stand for paths.
     frames: Mapping[Path, Any] = field(default_factory=dict)
 

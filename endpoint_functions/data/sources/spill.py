@@ -1,7 +1,7 @@
 """An array that grows by the chunk, and moves to disk when it outgrows memory."""
 
 import tempfile
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,23 +17,27 @@ class Spill:
     def __init__(self, dtype: type) -> None:
         self.dtype, self.count = np.dtype(dtype), 0
         self.shape: tuple[int, ...] = ()
-        self.file = tempfile.SpooledTemporaryFile(SPILL_BYTES)  # noqa: SIM115
+        self._held = bytearray()
+        self._file: IO[bytes] | None = None
 
     def append(self, rows: NDArray[Any]) -> None:
         self.shape, self.count = rows.shape[1:], self.count + len(rows)
-        try:
-            self.file.write(rows.astype(self.dtype).tobytes())
-            self.file.flush()
-        except OSError as error:
-            raise no_room(error.strerror) from error
+        self._held += np.ascontiguousarray(rows, self.dtype).data
+        if self._file or len(self._held) > SPILL_BYTES:
+            try:
+                self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+                self._file.write(self._held)
+                self._file.flush()
+            except OSError as error:
+                raise no_room(error.strerror) from error
+            self._held.clear()
 
     def finish(self) -> NDArray[Any]:
         shape = (self.count, *self.shape)
-        with self.file:
-            if self.file.tell() > SPILL_BYTES:
-                return np.memmap(self.file, self.dtype, "r", shape=shape)
-            self.file.seek(0)
-            return np.frombuffer(self.file.read(), self.dtype).reshape(shape)
+        if self._file is None:
+            return np.frombuffer(self._held, self.dtype).reshape(shape)
+        with self._file:
+            return np.memmap(self._file, self.dtype, "r", shape=shape)
 
 
 def no_room(cause: object) -> FedspanError:

@@ -1,21 +1,28 @@
-"""Reading a table's cells as numbers, in either decimal convention and never by a guess."""
+"""What a cell means, whichever format it came from, and a column of cells.
+
+An export's script copies from here, so nothing here needs more than NumPy.
+"""
 
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.sources.files import suffix
-from endpoint_functions.data.sources.formats import SPREADSHEETS
-from endpoint_functions.data.sources.missing import MISSING, MISSING_NUMBER
-from endpoint_functions.data.tables.chunk import Chunk
+from endpoint_functions.data.samples import Rows
+from endpoint_functions.data.sources.names import (
+    MISSING,
+    MISSING_NUMBER,
+    TRUTH,
+    Categorical,
+    as_written,
+    normalize_name,
+)
 
 LARGEST = 1e150  # the variance of larger numbers overflows
 _PLAIN = str.maketrans({"\u2212": "-", "\u2019": "'"})
@@ -26,14 +33,22 @@ _FORMS = {
     )
     for mark, other in (".,", ",.")
 }
+_AS_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
 # Meant as a number, though it may not be one: 12%, $5, (3), <0.1, inf.
 _NUMERIC = re.compile(r"[-+(<>$€£¥ ]*([.,]?[0-9][0-9.,' ]*([eE][-+]?[0-9]+)?|inf)[%$€£¥) ]*", re.I)
 
 
 def text(cell: object) -> str:
     """Without the spaces, and the NULs of a fixed-width export, around it."""
-    written = "" if cell is None else unicodedata.normalize("NFKC", str(cell))
-    return written.translate(_PLAIN).strip().strip("\0").strip()
+    written = "" if cell is None else str(cell)
+    if not written.isascii():
+        written = unicodedata.normalize("NFKC", written).translate(_PLAIN)
+    return written.strip().strip("\0").strip()
+
+
+def spelling(cell: object) -> str:
+    """A category or label as the table writes it."""
+    return as_written(text(cell))
 
 
 def is_missing(cell: object) -> bool:
@@ -44,87 +59,122 @@ def lacks_number(cell: object) -> bool:
     return text(cell).lower() in MISSING_NUMBER
 
 
-def holds_numbers(cells: Sequence[Any]) -> bool:
+def number(cell: object, mark: str) -> float:
+    """With this decimal mark. NaN where it is missing, and infinity where it is no number."""
+    written = text(cell)
+    if not isinstance(cell, str):
+        mark = "."  # as Python writes it
+    elif not cell.isascii() and "No" in map(unicodedata.category, cell):
+        return math.inf  # `text` would make 103 of ten cubed
+    if _FORMS[mark].fullmatch(written):
+        value = float(written.translate(_AS_PYTHON[mark]))
+        return value if abs(value) <= LARGEST else math.inf
+    word = written.lower()
+    return math.nan if word in MISSING_NUMBER else float(TRUTH.get(word, math.inf))
+
+
+def holds_numbers(cells: Iterable[Any]) -> bool:
     """Whether the cells are meant as numbers. A stray word among them is then an error."""
     known = list(islice((text(cell) for cell in cells if not lacks_number(cell)), 256))
     return 2 * sum(bool(_NUMERIC.fullmatch(cell)) for cell in known) >= len(known)
 
 
-class NotANumberError(FedspanError):
-    """A cell is not a number under either decimal mark, or is too large."""
+class Cells(Sequence[Any]):
+    """Some rows of one column. The rules above apply once to each different cell."""
+
+    def __init__(self, cells: Sequence[Any]) -> None:
+        self._cells = cells
+        self._parsed: dict[str, NDArray[np.float64]] = {}
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._cells[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._cells)
+
+    @cached_property
+    def distinct(self) -> tuple[Rows, list[Any]]:
+        """Each row's position among the different cells, and those in the order they appear."""
+        try:
+            positions = {cell: position for position, cell in enumerate(dict.fromkeys(self))}
+        except TypeError:  # lists and objects
+            return np.arange(len(self)), list(self)
+        return np.fromiter(map(positions.__getitem__, self), np.int64, len(self)), list(positions)
+
+    def take(self, rows: Rows) -> "Cells":
+        """These rows, which are in order."""
+        if len(rows) == len(self):
+            return self
+        return Cells(list(map(self._cells.__getitem__, rows.tolist())))
+
+    def blank(self, rows: Rows) -> Rows:
+        """Those of these rows that have no text."""
+        return rows.compress(self.take(rows).apply(lambda cell: not text(cell), bool))
+
+    def apply(self, rule: Callable[[Any], Any], dtype: type) -> NDArray[Any]:
+        codes, cells = self.distinct
+        return np.fromiter(map(rule, cells), dtype, len(cells))[codes]
+
+    def named(self, rule: Callable[[Any], str]) -> Categorical:
+        """The names are in the order in which they appear."""
+        seen: dict[str, int] = {}
+        codes = self.apply(lambda cell: seen.setdefault(rule(cell), len(seen)), np.int64)
+        return Categorical(codes, list(seen))
+
+    def numbers(self, mark: str) -> NDArray[np.float64]:
+        """Each cell's `number`."""
+        values = self.parsed(mark)
+        if len(rest := np.flatnonzero(np.abs(values) > LARGEST)):
+            values = values.copy()
+            values[rest] = self.take(rest).apply(lambda cell: number(cell, mark), np.float64)
+        return values
+
+    def parsed(self, mark: str) -> NDArray[np.float64]:
+        """The numbers and gaps that need no rule of ours, with infinity for the other cells."""
+        if mark not in self._parsed:
+            self._parsed[mark] = self._parse(mark)
+        return self._parsed[mark]
+
+    def decimal_mark(self) -> tuple[str | None, set[str]]:
+        """That of the first number with only one reading, or else the marks in those with two."""
+        open_marks = set()
+        for cell in self._marked():
+            point, comma = number(cell, "."), number(cell, ",")
+            if math.isinf(point) != math.isinf(comma):
+                return "," if math.isinf(point) else ".", set()
+            if math.isfinite(point) and point != comma:
+                open_marks.add("," if "," in text(cell) else ".")
+        return None, open_marks
+
+    def _marked(self) -> Iterator[str]:
+        cells = self if any(issubclass(kind, str) for kind in self._types) else ()
+        return (cell for cell in cells if isinstance(cell, str) and ("." in cell or "," in cell))
+
+    def _parse(self, mark: str) -> NDArray[np.float64]:
+        try:
+            if self._types <= {float, int, type(None)}:
+                return np.array(self._cells, np.float64)
+        except OverflowError:
+            pass
+        return np.full(len(self), np.inf)
+
+    @cached_property
+    def _types(self) -> set[type]:
+        return set(map(type, self))
 
 
-class Numbers:
-    """Reads one file's numeric columns, by the decimal mark that its first chunk shows."""
-
-    def __init__(self, first: Chunk, names: Iterable[str], decimal: str | None) -> None:
-        if decimal not in (None, ".", ","):
-            raise FedspanError(f'decimal is "." or ",", not {decimal!r}.')
-        self.file = first.file
-        self.mark = decimal or ("." if first.delimiter is None else _shown(first, names))
-        # A number that Excel kept as text was often typed with another country's marks.
-        self._asks = decimal is None and suffix(first.file) in SPREADSHEETS
-        # Where commas part the cells they are not decimal marks, so 1.234 is safe to read.
-        self.plain = self.mark == "." or (self.mark is None and first.delimiter != ";")
-
-    def read(self, chunk: Chunk, name: str) -> NDArray[np.float64]:
-        """The column, with NaN for what is missing."""
-        cells = chunk.column(name)
-        typed = chunk.delimiter is None
-        written = "".join(c for c in cells if isinstance(c, str)) if typed else "".join(cells)
-        # NumPy reads a whole column quickly, but takes 1_0 for 10 and knows only the point.
-        if "_" not in written and (self.plain or "." not in written):
-            commas = self.mark == "," and not typed
-            pointed = [cell.replace(",", ".") for cell in cells] if commas else cells
-            with suppress(OverflowError, TypeError, ValueError):
-                values = np.array(pointed, np.float64)
-                if values.ndim == 1 and not (np.abs(values) > LARGEST).any():
-                    return values
-        return np.array([self._one(chunk, name, i, cell) for i, cell in enumerate(cells)])
-
-    def _one(self, chunk: Chunk, name: str, index: int, cell: object) -> float:
-        written = text(cell)
-        if written.lower() in MISSING_NUMBER:
-            return math.nan
-        marks = self.mark or ("." if self.plain and "," not in written else ".,")
-        if not isinstance(cell, str):
-            marks = "."  # as Python writes it
-        readings = {_value(written, mark) for mark in marks if _FORMS[mark].fullmatch(written)}
-        if len(readings) > 1 or (self._asks and isinstance(cell, str) and _has_comma(written)):
-            raise chunk.error(
-                index,
-                name,
-                "the mark in this number could be a decimal mark or part thousands. "
-                'Say which with Data(decimal=",") or Data(decimal=".").',
-            )
-        if not readings or abs(value := readings.pop()) > LARGEST:
-            mark = f" with the decimal mark {self.mark!r}" if self.mark else ""
-            error = chunk.error(
-                index,
-                name,
-                f"this is not a plain, finite number{mark}, below {LARGEST:g}. Correct it, or "
-                "list the column in Data(categorical=[...]) or Data(ignore=[...]).",
-            )
-            raise NotANumberError(*error.args)
-        return value
-
-
-def _has_comma(written: str) -> bool:
-    return "," in written and any(form.fullmatch(written) for form in _FORMS.values())
-
-
-def _value(written: str, mark: str) -> float:
-    return float(re.sub(rf"[^-+0-9eE{mark}]", "", written).replace(",", "."))
-
-
-def _shown(chunk: Chunk, names: Iterable[str]) -> str | None:
-    """The mark of most of those cells that can be read in only one way."""
-    votes = dict.fromkeys(_FORMS, 0)
-    for name in names:
-        for cell in map(text, chunk.column(name)):
-            marks = [mark for mark, form in _FORMS.items() if form.fullmatch(cell)]
-            if len(marks) == 1:
-                votes[marks[0]] += 1
-                if votes[marks[0]] == 100:
-                    return marks[0]
-    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+def columns_of(records: Sequence[Mapping[Any, Any]]) -> dict[str, Cells]:
+    """By normalized name. A key that a record lacks is a missing cell."""
+    layouts = dict.fromkeys(map(tuple, records))
+    names = {key: normalize_name(str(key)) for keys in layouts for key in keys}
+    if len(layouts) == 1:
+        cells = [cell for record in records for cell in record.values()]
+        return {name: Cells(cells[i :: len(names)]) for i, name in enumerate(names.values())}
+    columns: dict[str, list[Any]] = {name: [None] * len(records) for name in names.values()}
+    for row, record in enumerate(records):
+        for key, cell in record.items():
+            columns[names[key]][row] = cell
+    return {name: Cells(cells) for name, cells in columns.items()}

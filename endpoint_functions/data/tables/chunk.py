@@ -1,20 +1,30 @@
 """Some rows of a table, as named columns."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TextIO
 
 from endpoint_functions.common.errors import FedspanError, did_you_mean
+from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.tables.cells import Cells
 
 MOST_COLUMNS = 100_000
 LONGEST_LINE = 2**24
-CHUNK_CELLS = 2**17
+CHUNK_CELLS = 2**19
+HEAD_ROWS = 200
 
-T = TypeVar("T")
+
+class Row(NamedTuple):
+    """One of the first rows of a grid, from which its layout is told."""
+
+    line: int  # on which it starts
+    end: int  # the line on which it ends
+    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -22,8 +32,8 @@ class Chunk:
     """Some rows of one file. Cells are text, except in formats that have types."""
 
     file: Path
-    rows: Sequence[int]  # as an editor numbers them
-    columns: dict[str, Sequence[Any]]  # by normalized name, in the file's order
+    rows: Sequence[int] | Rows  # as an editor numbers them
+    columns: dict[str, Cells]  # by normalized name, in the file's order
     delimiter: str | None = None
     headings: Mapping[str, str] = field(default_factory=dict)  # each name as the file writes it
     categorical: Collection[str] = ()  # columns that a DataFrame types as categories
@@ -33,19 +43,32 @@ class Chunk:
     def where(self) -> str:
         return f"{self.file} after prepare" if self.prepared else str(self.file)
 
-    def column(self, name: str) -> Sequence[Any]:
-        if normalize_name(name) not in self.columns:
+    def column(self, name: str) -> Cells:
+        key = name if name in self.columns else normalize_name(name)
+        if key not in self.columns:
             raise FedspanError(
                 f"{self.where} has no column {name!r}.{did_you_mean(name, self.columns)} "
                 f"Its columns are: {', '.join(islice(self.columns, 30))}."
             )
-        return self.columns[normalize_name(name)]
+        return self.columns[key]
+
+    def listed(self, option: str, request: Request) -> list[str]:
+        """The columns that an option lists. It is an error if the table lacks one."""
+        names = [normalize_name(name) for name in request.names(option)]
+        for name in names:
+            self.column(name)
+        return names
 
     def error(self, index: int, column: str, cause: str) -> FedspanError:
         return FedspanError(f"{self.where}, row {self.rows[index]}, column {column!r}: {cause}")
 
+    def refuse(self, wrong: Any, column: str, cause: str) -> None:
+        """Raise for the first row that is `wrong`, if any is."""
+        if wrong.any():
+            raise self.error(int(wrong.argmax()), column, cause)
 
-def column_names(file: object, header: Sequence[str]) -> list[str]:
+
+def column_names(file: object, header: Collection[str]) -> list[str]:
     if len(header) > MOST_COLUMNS:
         raise too_many_columns(file)
     names = [normalize_name(name) for name in header]
@@ -64,17 +87,16 @@ def too_many_columns(file: object) -> FedspanError:
 
 
 def chunk_rows(width: int) -> int:
-    return min(8192, max(16, CHUNK_CELLS // max(width, 1)))
+    """Work is done a column at a time, so even a very wide table needs some rows in each chunk."""
+    return max(16, CHUNK_CELLS // min(max(width, 16), 2048))
 
 
-def batched(rows: Iterator[T], most: int, characters: Callable[[T], int]) -> Iterator[list[T]]:
-    """Lists of `most` rows, or of fewer where the rows are very long."""
-    batch, size = [], 0
-    for row in rows:
-        batch.append(row)
-        size += characters(row)
-        if len(batch) == most or size > LONGEST_LINE:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def read_line(stream: TextIO, file: Path) -> str:
+    if len(line := stream.readline(LONGEST_LINE + 1)) > LONGEST_LINE:
+        raise FedspanError(f"{file} has a line over {LONGEST_LINE:,} characters, the limit.")
+    return line
+
+
+def usual_width(rows: Sequence[Row]) -> int:
+    widths = Counter(len(row.cells) for row in rows)
+    return max(widths, key=lambda width: (widths[width], width), default=1)

@@ -6,19 +6,22 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.sources.files import suffix, walk
 from endpoint_functions.data.sources.formats import SPREADSHEETS, TABLES, refuse_format
 from endpoint_functions.data.sources.names import normalize_name
 from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.tables.cells import Cells
 from endpoint_functions.data.tables.chunk import Chunk
 from endpoint_functions.data.tables.frames import as_frame, frame_chunks, is_frame
-from endpoint_functions.data.tables.table_files import file_chunks, read_json
+from endpoint_functions.data.tables.table_files import file_chunks, read_json, record_chunks
 
 __all__ = ["Chunk", "Table", "chunks", "label_column", "read_json"]
 
 _NAMING_OPTIONS = ("label", "text", "ignore", "categorical", "time", "event", "prompt", "messages")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class Table:
@@ -40,6 +43,8 @@ class Table:
         for option in _NAMING_OPTIONS:
             self._expected.update(map(normalize_name, request.listed(option)))
         self._prepare = request.option("prepare")
+        if self._prepare is False:  # it is prepared already
+            self._prepare = None
         if self._prepare is not None and not callable(self._prepare):
             raise FedspanError("prepare must be a function from a DataFrame to a DataFrame.")
 
@@ -50,7 +55,7 @@ class Table:
 
     @cached_property
     def _prepared(self) -> Any:
-        if self.path in self.request.frames:
+        if is_frame(self.request.frames.get(self.path)):
             frame = self.request.frames[self.path].copy()
         else:
             frame = as_frame(self._as_stored, self.request)
@@ -65,16 +70,16 @@ class Table:
         return frame
 
     def _as_stored(self) -> Iterator[Chunk]:
-        if self.path in self.request.frames:
-            stream = frame_chunks(self.request.frames[self.path], self.path)
+        given = self.request.frames.get(self.path)
+        if given is None:
+            stream: Iterator[Chunk] = chain.from_iterable(map(self._of_file, self._files()))
+        elif is_frame(given):
+            stream = frame_chunks(given, self.path)
         else:
-            stream = chain.from_iterable(
-                file_chunks(file, self.request, self._expected, self._quoted)
-                for file in self._files()
-            )
+            stream = record_chunks(self.path, given)
         first: Chunk | None = None
         for chunk in stream:
-            first = first or Chunk(chunk.file, [], dict.fromkeys(chunk.columns, ()))
+            first = first or Chunk(chunk.file, [], dict.fromkeys(chunk.columns, Cells(())))
             if different := first.columns.keys() ^ chunk.columns.keys():
                 raise FedspanError(
                     f"only one of {first.file} and {chunk.file} has the column "
@@ -83,6 +88,22 @@ class Table:
             yield chunk
         if first is None:
             raise FedspanError(f"{self.path} has no rows of data.")
+
+    def _of_file(self, file: Path) -> Iterator[Chunk]:
+        """Spark and pandas move a column by which they partition into folders such as ward=icu."""
+        folders = file.relative_to(self.path).parts[:-1] if self.request.rules > 1 else ()
+        pairs = [map(unquote, folder.split("=")) for folder in folders if folder.count("=") == 1]
+        partitions = {normalize_name(name): (name, cell) for name, cell in pairs if name}
+        for chunk in file_chunks(file, self.request, self._expected, self._quoted):
+            columns = {
+                name: Cells([None if cell == _NULL_PARTITION else cell] * len(chunk.rows))
+                for name, (_, cell) in partitions.items()
+            }
+            headings = {name: written for name, (written, _) in partitions.items()}
+            # They come first, as the last column may be the label.
+            yield replace(
+                chunk, columns=columns | chunk.columns, headings={**headings, **chunk.headings}
+            )
 
     def _files(self) -> list[Path]:
         files = list(walk(self.path))

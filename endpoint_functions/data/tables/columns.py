@@ -165,6 +165,9 @@ class Columns(Field[TableEncoder]):
 
 
 def _notice(template: str, columns: list[str]) -> str:
-    shown = ", ".join(map(repr, columns[:10]))
+    return template.format(listing(columns)) if columns else ""
+
+
+def listing(columns: list[str]) -> str:
     more = f" and {len(columns) - 10:,} more" if len(columns) > 10 else ""
-    return template.format(f"{shown}{more}") if columns else ""
+    return ", ".join(map(repr, columns[:10])) + more

@@ -1,132 +1,282 @@
-"""CSV and TSV as people save them: finding the delimiter, and cutting lines into cells."""
+"""CSV and TSV as people save them.
+
+The first rows tell the delimiter. Arrow then cuts the text into cells, a block at a time. It takes
+any quotation mark without complaint, so each block's marks are checked and tidied before.
+"""
 
 import csv
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import chain, islice
+import re
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.tables.chunk import LONGEST_LINE, MOST_COLUMNS, too_many_columns
+from endpoint_functions.data.samples import Rows
+from endpoint_functions.data.sources.files import OptionNeededError
+from endpoint_functions.data.tables.arrow import cells_of, take
+from endpoint_functions.data.tables.cells import Cells
+from endpoint_functions.data.tables.chunk import (
+    HEAD_ROWS,
+    LONGEST_LINE,
+    MOST_COLUMNS,
+    Row,
+    chunk_rows,
+    read_line,
+    too_many_columns,
+    usual_width,
+)
 
-HEAD_ROWS = 200
 _HEAD_CHARACTERS = 2**20
+_TOO_LONG = f"the row has over {LONGEST_LINE:,} characters, the limit"
 _DELIMITERS = "\t;,|"  # of two that fit, the earlier wins: commas may be decimal marks
+_LINE_END = re.compile(r"\r\n?|\n")
+_INSIDE_QUOTES = re.compile(r'[^"]*(?:""[^"]*)*')
 
 
-class Row(NamedTuple):
-    line: int  # on which it starts
-    cells: list[Any]
-    characters: int = 0
-
-
-def read(
-    file: Path, lines: Iterator[str], quoted: bool | None
-) -> tuple[str, list[list[str]], Iterator[Row]]:
-    """The delimiter, the cells of the first rows, and all the rows that are not empty.
+class Delimited:
+    """One open file. `head` has its first rows that are not empty, and `blocks` gives the rest.
 
     Unless `quoted`, a quotation mark is an ordinary character. With None, it may be one in a TSV.
     """
-    csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
-    head, size = [], 0
-    for line in islice(lines, HEAD_ROWS):
-        head.append(line)
-        size += len(line)
-        if size > LONGEST_LINE or (size > _HEAD_CHARACTERS and len(head) > 10):
-            break
-    trials = {mark: _trial(file, head, mark, quoted) for mark in _DELIMITERS}
-    delimiter = max(
-        trials,
-        key=lambda mark: (_agreement(trials[mark]), mark == "," and usual_width(trials[mark]) == 1),
-    )
-    return delimiter, trials[delimiter], _rows(file, chain(head, lines), delimiter, quoted)
 
+    def __init__(self, file: Path, stream: TextIO, quoted: bool | None) -> None:
+        self._file, self._stream, self._quoted = file, stream, quoted
+        self._ahead = deque(self._first_lines())  # read, and not yet in a block
+        self._line_length = sum(map(len, self._ahead)) // max(len(self._ahead), 1) + 1
+        csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
+        trials = {mark: self._trial(list(self._ahead), mark) for mark in _DELIMITERS}
+        self.delimiter = mark = max(trials, key=lambda mark: _fit(trials[mark], mark))
+        self.head = trials[mark]
+        # Passes over text and well-quoted cells, and stops at any other quotation mark.
+        inside = '[^"\r\n]*' if self._may_be_bare(mark) else '[^"]*'
+        cell = f'(?<![^{mark}\r\n])"{inside}(?:""{inside})*"(?![^{mark}\r\n])'
+        self._regular = re.compile(f'[^"]*(?:(?:{cell}|(?<=[^{mark}\r\n ])")[^"]*)*')
 
-def usual_width(rows: list[list[str]]) -> int:
-    widths = Counter(map(len, rows))
-    return max(widths, key=lambda width: (widths[width], width), default=1)
+    def blocks(self, below: int, width: int) -> Iterator[tuple[Rows, list[Cells]]]:
+        """The line and the cells of each row `below` that line, without the empty rows."""
+        self._tidied("".join(self._ahead.popleft() for _ in range(below)), 1)
+        line, size = below + 1, min(chunk_rows(width) * self._line_length, LONGEST_LINE)
+        while text := self._tidied(self._block(size), line):
+            table, lines, count = self._parsed(text, line, width)
+            line += count
+            columns = list(map(cells_of, table.columns))
+            empty = np.arange(len(lines))
+            for cells in columns:
+                if len(empty):
+                    empty = cells.blank(empty)
+            if len(empty) < len(lines):
+                kept = np.delete(np.arange(len(lines)), empty)
+                yield lines[kept], [cells.take(kept) for cells in columns]
 
+    def _may_be_bare(self, delimiter: str) -> bool:
+        return self._quoted is None and delimiter == "\t"  # many TSV files quote nothing
 
-class _Lines:
-    """Feeds `csv.reader`, and remembers the lines of the row that it is reading."""
+    def _first_lines(self) -> Iterator[str]:
+        count = size = 0
+        while count < HEAD_ROWS and size <= (_HEAD_CHARACTERS if count > 10 else LONGEST_LINE):
+            if not (line := read_line(self._stream, self._file)):
+                return
+            count, size = count + bool(line.strip()), size + max(len(line), 256)
+            yield line
 
-    def __init__(self, lines: Iterable[str]) -> None:
-        self._lines, self._again = iter(lines), deque[str]()
-        self.start, self.characters = 1, 0
-        self.taken: list[str] = []
+    def _trial(self, lines: list[str], delimiter: str) -> list[Row]:
+        """Titles make the first rows ragged, which Arrow does not take."""
+        quoting: Any = csv.QUOTE_NONE if self._quoted is False else csv.QUOTE_MINIMAL
+        rows, done = [], 0
+        while done < len(lines):
+            rest = map(lines.__getitem__, range(done, len(lines)))
+            reader = csv.reader(
+                rest, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+            )
+            try:
+                cells, count = next(reader), reader.line_num
+            except csv.Error:  # a wrong delimiter, or the lines end inside a cell
+                if not self._may_be_bare(delimiter):
+                    break
+                cells, count = lines[done].rstrip("\r\n").split("\t"), 1
+            if len(cells) > MOST_COLUMNS:
+                break
+            if any(map(str.strip, cells)):
+                rows.append(Row(done + 1, done + count, cells))
+            done += count
+        return rows
 
-    def __iter__(self) -> "_Lines":
-        return self
+    def _block(self, size: int) -> str:
+        """Whole lines, of about this many characters."""
+        lines = []
+        while self._ahead and size > 0:
+            lines.append(self._ahead.popleft())
+            size -= len(lines[-1])
+        if size > 0:
+            lines += self._stream.read(size), read_line(self._stream, self._file)
+        return "".join(lines)
 
-    def __next__(self) -> str:
-        line = self._again.popleft() if self._again else next(self._lines)
-        self.taken.append(line)
-        self.characters += len(line)
-        if self.characters > LONGEST_LINE:
-            raise csv.Error(f"the row has over {LONGEST_LINE:,} characters")
-        return line
+    def _tidied(self, text: str, line: int) -> str:
+        """With its last row read to the end, and only such quotation marks as Arrow reads right."""
+        if self._quoted is False or '"' not in text:
+            return text
+        mark, longest = self.delimiter, len(text) + LONGEST_LINE
+        pieces, done, at = [], 0, 0
+        while (quote := _end_of(self._regular, text, at)) < len(text):
+            start = quote
+            while start > at and text[start - 1] == " ":
+                start -= 1
+            if start and text[start - 1] not in f"{mark}\r\n":  # amid a cell's words
+                at = quote + 1
+                continue
+            end = _end_of(_INSIDE_QUOTES, text, quote + 1)
+            more = self._until_closed(longest - len(text)) if end == len(text) else []
+            whole = "".join([text, *more]) if more else text
+            end = _end_of(_INSIDE_QUOTES, whole, end)
+            if end < len(whole) and whole[end + 1 : end + 2] in ("", mark, "\r", "\n"):
+                if self._may_be_bare(mark) and _LINE_END.search(whole, quote, end):
+                    self._refuse_swallowed_rows(whole, quote, end, line)
+                pieces.append(text[done:start])
+                text, done, at = whole, quote, end + 1
+            elif self._may_be_bare(mark):
+                self._ahead.extendleft(reversed(more))
+                start, at = _line_around(text, quote)
+                cells = text[max(start, done) : at].split(mark)
+                pieces += text[done:start], mark.join(map(_quoted, cells))
+                done = at
+            else:
+                cause = f"{_TOO_LONG}, or " if len(whole) > longest else ""
+                raise OptionNeededError(
+                    f"{self._file}, row {line + _count_lines(text[:quote])}: {cause}a quoted cell "
+                    "is not closed. Inside quotation marks, write a quotation mark twice. If the "
+                    "file quotes no cell, give Data(quoted=False).",
+                    "quoted",
+                )
+        return "".join([*pieces, text[done:]])
 
-    def keep_first(self) -> None:
-        """End the row with its first line, and give the others again."""
-        self._again.extendleft(reversed(self.taken[1:]))
-        del self.taken[1:]
-        self.characters = len(self.taken[0])
+    def _until_closed(self, most: int) -> list[str]:
+        """The lines that an open cell goes on over."""
+        lines = []
+        while most >= 0 and (line := self._block(1) if self._ahead else self._line()):
+            lines.append(line)
+            most -= len(line)
+            if _end_of(_INSIDE_QUOTES, line, 0) < len(line) and most >= 0:
+                break
+        return lines
 
-    def end_row(self) -> None:
-        self.start += len(self.taken)
-        self.taken, self.characters = [], 0
+    def _line(self) -> str:
+        return read_line(self._stream, self._file)
 
+    def _refuse_swallowed_rows(self, text: str, opening: int, closing: int, line: int) -> None:
+        start, stop = _line_around(text, opening)[0], _line_around(text, closing)[1]
+        lines = _LINE_END.split(text[start:stop])
+        tabs = {each.count("\t") for each in lines if each.strip()}
+        if len(tabs) == 1 and tabs != {0}:
+            line += _count_lines(text[:start])
+            raise OptionNeededError(
+                f"{self._file}, rows {line} to {line + len(lines) - 1}: these could be several "
+                "rows with quotation marks in their text, or one row with a quoted cell. Say "
+                "which with Data(quoted=False) or Data(quoted=True).",
+                "quoted",
+            )
 
-def _rows(file: Path, source: Iterable[str], delimiter: str, quoted: bool | None) -> Iterator[Row]:
-    lines = _Lines(source)
-    quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
-    )
-    may_be_bare = quoted is None and delimiter == "\t"  # many TSV files quote nothing
-    while True:
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if not may_be_bare:
-                raise FedspanError(
-                    f"{file}, row {lines.start}: a quoted cell is not closed ({error}). Inside "
-                    "quotation marks, write a quotation mark twice. If the file quotes no cell, "
-                    "give Data(quoted=False)."
-                ) from None
-            lines.keep_first()
-            cells = lines.taken[0].rstrip("\r\n").split("\t")
-        if len(cells) > MOST_COLUMNS:
-            raise too_many_columns(file)
-        if may_be_bare and len(lines.taken) > 1:
-            _refuse_swallowed_rows(file, lines)
-        if any(map(str.strip, cells)):
-            yield Row(lines.start, cells, lines.characters)
-        lines.end_row()
+    def _parsed(self, text: str, line: int, width: int) -> tuple[Any, Rows, int]:
+        """The rows that fit the header, the line of each, and how many lines the text has."""
+        text = text if text.endswith("\n") else f"{text}\n"
+        table, misfits = self._cut(text, width)
+        odd = np.array([row.number - 1 for row in misfits], np.int64)
+        heights = np.ones(len(table) + len(odd), np.int64)
+        fitting = np.delete(np.arange(len(heights)), odd)
+        if '"' in text and _count_lines(text) > len(heights):
+            heights[odd] += np.array([_count_lines(row.text) for row in misfits], np.int64)
+            for column in table.columns:
+                heights[fitting] += pc.count_substring_regex(column, _LINE_END.pattern).to_numpy()
+        lines = line + heights.cumsum() - heights
+        if len(text) > LONGEST_LINE:
+            sizes = np.zeros_like(heights)
+            sizes[odd] = [len(row.text) for row in misfits]
+            sizes[fitting] = sum(pc.utf8_length(column).to_numpy() for column in table.columns)
+            if sizes.max() > LONGEST_LINE:
+                raise FedspanError(f"{self._file}, row {lines[sizes.argmax()]}: {_TOO_LONG}.")
+        shortened = {
+            index: short
+            for index, row in zip(odd.tolist(), misfits, strict=True)
+            if (short := self._shortened(row, lines[index]))
+        }
+        if shortened:
+            others, _ = self._cut("".join(shortened.values()), width)
+            fitting = np.concatenate([fitting, list(shortened)])
+            table = take(pa.concat_tables([table, others]), np.argsort(fitting))
+        return table, lines[np.sort(fitting)], int(heights.sum())
 
+    def _shortened(self, row: Any, line: int) -> str | None:
+        """A row without its empty cells past the header's end. None, if all of it is empty."""
+        if row.actual_columns > MOST_COLUMNS:
+            raise too_many_columns(self._file)
+        if not row.text.replace(self.delimiter, "").replace('""', "").strip():
+            return None
+        extra = row.actual_columns - row.expected_columns
+        kept, *rest = row.text.rsplit(self.delimiter, extra)
+        if extra < 0 or any(cell.strip(" \t\0") not in ("", '""') for cell in rest):
+            raise FedspanError(
+                f"{self._file}, row {line}: there are {row.actual_columns} cells under a header of "
+                f"{row.expected_columns}. Complete or remove the row, and quote cells that contain "
+                "the delimiter."
+            )
+        return f"{kept}\n"
 
-def _refuse_swallowed_rows(file: Path, lines: _Lines) -> None:
-    tabs = {line.count("\t") for line in lines.taken if line.strip()}
-    if len(tabs) == 1 and tabs != {0}:
-        raise FedspanError(
-            f"{file}, rows {lines.start} to {lines.start + len(lines.taken) - 1}: these could be "
-            "several rows with quotation marks in their text, or one row with a quoted cell. "
-            "Say which with Data(quoted=False) or Data(quoted=True)."
+    def _cut(self, text: str, width: int) -> tuple[Any, list[Any]]:
+        """Every cell as text, so that Arrow guesses nothing. Also the rows of another width."""
+        misfits: list[Any] = []
+
+        def set_aside(row: Any) -> str:
+            misfits.append(row)
+            return "skip"
+
+        names, content, mark = list(map(str, range(width))), text.encode(), self.delimiter
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(content),
+            pyarrow.csv.ReadOptions(
+                column_names=names, use_threads=False, block_size=len(content) + 1
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=mark,
+                quote_char=self._quoted is not False and '"',
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+            ),
         )
+        # A space after the delimiter is padding, unless the file takes care to quote such spaces.
+        if " " in text and f"{mark} " in text and f'{mark}" ' not in text:
+            table = pa.Table.from_arrays([pc.ascii_ltrim(c, " ") for c in table.columns], names)
+        return table, misfits
 
 
-def _trial(file: Path, head: list[str], delimiter: str, quoted: bool | None) -> list[list[str]]:
-    rows = []
-    with suppress(FedspanError):  # a wrong delimiter, or a head that ends inside a cell
-        for row in _rows(file, head, delimiter, quoted):
-            rows.append(row.cells)
-    return rows
-
-
-def _agreement(rows: list[list[str]]) -> int:
+def _fit(rows: list[Row], delimiter: str) -> tuple[int, bool]:
+    """How many rows have one width. A file of one column counts as having commas."""
     width = usual_width(rows)
-    return 0 if width == 1 else sum(len(cells) == width for cells in rows)
+    agreeing = 0 if width == 1 else sum(len(row.cells) == width for row in rows)
+    return agreeing, delimiter == "," and width == 1
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    found = pattern.match(text, start)
+    return found.end() if found else start
+
+
+def _line_around(text: str, position: int) -> tuple[int, int]:
+    start = text.rfind("\n", 0, position) + 1
+    end = _LINE_END.search(text, position)
+    return text.rfind("\r", start, position) + 1 or start, end.start() if end else len(text)
+
+
+def _count_lines(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+def _quoted(cell: str) -> str:
+    return '"{}"'.format(cell.replace('"', '""')) if '"' in cell else cell

@@ -14,7 +14,13 @@ from torch import Tensor
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.text import printable
 from endpoint_functions.data.preprocessor import Encoder, Json
-from endpoint_functions.data.sources.names import Categorical, class_name, normalize_name
+from endpoint_functions.data.sources.names import (
+    TRUTH,
+    TRUTH_TWINS,
+    Categorical,
+    class_name,
+    normalize_name,
+)
 from endpoint_functions.data.survey.summaries import scaling
 from endpoint_functions.data.tables.cells import is_missing, text
 
@@ -60,7 +66,8 @@ class TableEncoder(Encoder):
         categories = {}
         for name in texts:
             values = total["most"][name]
-            categories[name] = sorted(values if name in apart else set(map(category_name, values)))
+            known = set(values if name in apart else map(category_name, values))
+            categories[name] = sorted(each for each in known if TRUTH.get(each) not in known)
         width = len(columns) + sum(map(len, categories.values()))
         if not width:
             notices = "; ".join(total.get("withheld", ()))
@@ -110,6 +117,8 @@ class TableEncoder(Encoder):
         """Where in an input this category is marked, or -1."""
         places = self._places[column]
         spelling = category if column in self._exact else category_name(category)
+        if spelling not in places:
+            spelling = TRUTH_TWINS.get(spelling, spelling)
         # A schema of version 0.1 has a place for each spelling of missing, so those come first.
         return places.get(spelling, places.get("", -1) if is_missing(category) else -1)
 

@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError, require
-from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.names import TRUTH, normalize_name
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.tables.cells import NotANumberError, Numbers, is_missing, text
+from endpoint_functions.data.tables.cells import Cells, is_missing, text
 from endpoint_functions.data.tables.chunk import Chunk, chunk_rows, column_names
+from endpoint_functions.data.tables.numbers import Numbers
 
 _PADDED = re.compile(r"0[0-9]+")
 _EXACT = 2**53  # above this, floats confuse neighbouring identifiers
@@ -47,20 +49,24 @@ def frame_chunks(frame: Any, file: Path) -> Iterator[Chunk]:
     step = chunk_rows(len(names))
     for start in range(0, len(frame), step):
         part = frame.iloc[start : start + step]
-        columns: dict[str, Sequence[Any]] = {
-            name: _cells(series) for name, (_, series) in zip(names, part.items(), strict=True)
-        }
+        columns = dict(zip(names, (_cells(series) for _, series in part.items()), strict=True))
         rows = range(start + 1, start + 1 + len(part))
         yield Chunk(file, rows, columns, None, headings, categorical)
 
 
-def _cells(series: Any) -> list[Any]:
+def _cells(series: Any) -> Cells:
+    import pyarrow
+
+    from endpoint_functions.data.tables.arrow import cells_of
+
     if series.dtype.kind == "b":
         series = series.astype("Int8")
+    # Arrow would make one type of mixed objects, such as floats of long identifiers.
+    kind = pyarrow.string() if series.dtype == object else None
+    with suppress(pyarrow.ArrowException, TypeError, UnicodeError):
+        return cells_of(pyarrow.array(series, kind, from_pandas=True))
     cells = series.astype(object).where(series.notna(), None).tolist()
-    if series.dtype != object:
-        return list(cells)
-    return [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
+    return Cells([cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells])
 
 
 def as_frame(read: Callable[[], Iterator[Chunk]], request: Request) -> Any:
@@ -74,7 +80,7 @@ def as_frame(read: Callable[[], Iterator[Chunk]], request: Request) -> Any:
     others: dict[str, list[Any]] = {name: [] for name in first.columns if name not in columns}
     for chunk in read() if others else ():
         for name, cells in others.items():
-            cells.extend(map(_value, chunk.columns[name]))
+            cells.extend(chunk.columns[name].apply(_value, object).tolist())
     columns |= {name: pandas.Series(cells) for name, cells in others.items()}
     return pandas.DataFrame({first.headings[name]: columns[name] for name in first.columns})
 
@@ -88,28 +94,30 @@ def _value(cell: object) -> object:
 def _numeric_columns(chunks: Iterator[Chunk], request: Request) -> dict[str, NDArray[Any]]:
     codes = {*map(normalize_name, request.listed("categorical")), *request.grouping}
     parts: dict[str, list[NDArray[np.float64]]] = {}
-    numbers = None
-    for chunk in chunks:
-        if numbers is None:
-            parts = {name: [] for name in chunk.columns}
-        if numbers is None or chunk.file != numbers.file:
-            numbers = Numbers(chunk, parts, request.option("decimal"))
+    numbers = Numbers(parts, request)
+    for position, chunk in enumerate(chunks):
+        if position == 0:
+            parts.update({name: [] for name in chunk.columns})
         for name in list(parts):
-            try:
-                parts[name].append(numbers.read(chunk, name))
-            except NotANumberError:
+            values = numbers.values(chunk, name)
+            wrong = np.flatnonzero(np.isinf(values))
+            if (len(wrong) and not numbers.is_ambiguous(chunk, name, wrong[0])) or _stays_text(
+                chunk.columns[name], numbers.read(chunk, name), name in codes
+            ):
                 del parts[name]
             else:
-                if _loses_digits(chunk.columns[name], parts[name][-1], name in codes):
-                    del parts[name]
+                parts[name].append(values)
     return {name: _narrowed(np.concatenate(parts.pop(name))) for name in list(parts)}
 
 
-def _loses_digits(cells: Sequence[Any], values: NDArray[np.float64], are_codes: bool) -> bool:
-    """Whether these are identifiers or codes, which would not stay apart as numbers."""
-    if any(text(cells[index]).isdigit() for index in np.flatnonzero(values >= _EXACT).tolist()):
+def _stays_text(cells: Cells, values: NDArray[np.float64], are_codes: bool) -> bool:
+    """The words True and False, and identifiers or codes that would not stay apart as numbers."""
+    if any(text(cell).isdigit() for cell in cells.take(np.flatnonzero(values >= _EXACT))):
         return True
-    return are_codes and any(_PADDED.fullmatch(text(cell)) for cell in cells)
+    flags = cells.take(np.flatnonzero((values == 0) | (values == 1))).distinct[1]
+    if any(isinstance(cell, str) and text(cell).lower() in TRUTH for cell in flags):
+        return True
+    return are_codes and any(_PADDED.fullmatch(text(cell)) for cell in cells.distinct[1])
 
 
 def _narrowed(values: NDArray[np.float64]) -> NDArray[Any]:

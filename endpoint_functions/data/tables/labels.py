@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,17 @@ from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.sources.fields import Field
-from endpoint_functions.data.sources.missing import MISSING, MISSING_NUMBER
-from endpoint_functions.data.sources.names import CategoricalBuilder, class_name
+from endpoint_functions.data.sources.names import (
+    MISSING,
+    MISSING_NUMBER,
+    Categorical,
+    CategoricalBuilder,
+    class_name,
+)
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.tables.cells import Numbers, holds_numbers, lacks_number, text
+from endpoint_functions.data.tables.cells import Cells, holds_numbers, lacks_number, text
 from endpoint_functions.data.tables.chunks import Chunk, label_column
-from endpoint_functions.data.tables.kinds import named_columns
+from endpoint_functions.data.tables.numbers import Numbers
 from endpoint_functions.data.targets.encoders import MOST_CLASSES, too_many_classes
 from endpoint_functions.data.targets.fields import Classes, ClassSpelling, Tags, Values, tag_names
 from endpoint_functions.data.targets.soft_labels import (
@@ -39,7 +44,7 @@ class TableLabels:
     ) -> None:
         """With `all_flags`, tags that no option names are all the columns of 0s and 1s."""
         self.request, self.file, taken = request, first.where, list(taken)
-        named = _survival_columns(first, request) or named_columns("label", first, request)
+        named = _survival_columns(first, request) or first.listed("label", request)
         if len(set(named)) < len(named):
             raise FedspanError(f"one column is named twice among {named}. Name each once.")
         tagged = [
@@ -58,7 +63,7 @@ class TableLabels:
                     f"which columns of {first.file} are tags? List them: Data(label=[...])."
                 )
             free = [name for name in first.columns if name not in taken]
-            blank = {name for name in free if not any(map(text, first.columns[name]))}
+            blank = {name for name in free if not any(map(text, first.columns[name].distinct[1]))}
             self.columns = [n for n in free if n in blank or _are_flags(first.columns[n])]
         if self.target == "classes" and len(self.columns) > 1:
             raise FedspanError(
@@ -69,6 +74,7 @@ class TableLabels:
         if self.uncertain not in (None, 0, 1):
             raise FedspanError(f"uncertain is 0 or 1, not {self.uncertain!r}.")
         self._spelling = ClassSpelling(request)
+        self._numbers: Numbers | None = None
         self._gaps: dict[str, int] = {}  # the first row of each label that may mean "missing"
         self.names, self.counts, self.values = CategoricalBuilder(), array("q", [0]), array("d")
         if self.flags:
@@ -82,10 +88,14 @@ class TableLabels:
 
     def add(self, chunk: Chunk, numbers: Numbers | None = None) -> None:
         if self.numeric_columns:
-            decimal = self.request.option("decimal")
-            self._add_numbers(chunk, numbers or Numbers(chunk, self.numeric_columns, decimal))
+            self._numbers = numbers or self._numbers or Numbers(self.numeric_columns, self.request)
+            self._add_numbers(chunk, self._numbers)
+        elif self.flags:
+            present = self._flagged(chunk)
+            self.counts.frombytes(present.sum(axis=1, dtype=np.int64).tobytes())
+            self.names.add(Categorical(np.nonzero(present)[1], self.columns))
         elif self.target == "tags":
-            lists = self._flagged(chunk) if self.flags else self._listed(chunk)
+            lists = self._listed(chunk)
             self.counts.extend(map(len, lists))
             self.names.extend(tag for tags in lists for tag in tags)
         else:
@@ -108,7 +118,7 @@ class TableLabels:
         seen = list(self.names.seen)
         if len(seen) > max(50, len(self.names.codes) // 2) and holds_numbers(seen):
             self._refuse_measurements()
-        if all(_PROBABILITY.fullmatch(name) for name in seen) and _has_fractions(seen):
+        if all(_PROBABILITY.fullmatch(name) for name in seen) and _has_fractions(Cells(seen)):
             self._warn_of_probabilities()
         classes = Classes(self.names.build(), self.request)
         are_numbers = all(holds_numbers([name]) for name in seen) and not all(
@@ -129,35 +139,32 @@ class TableLabels:
     def _add_numbers(self, chunk: Chunk, numbers: Numbers) -> None:
         columns = [numbers.read(chunk, name) for name in self.numeric_columns]
         for name, column in zip(self.columns, columns, strict=False):
-            _refuse_rows(chunk, np.isnan(column), name, _UNLABELLED)
+            chunk.refuse(np.isnan(column), name, _UNLABELLED)
         if self.target == "survival":
             time, event = self.columns
-            _refuse_rows(chunk, bad_times(columns[0]), time, f"{BAD_TIME}. Correct it.")
-            flags = [_FLAGS.get(class_name(text(cell)).lower(), -1) for cell in chunk.column(event)]
-            columns.append(np.array(flags, np.float64))
+            chunk.refuse(bad_times(columns[0]), time, f"{BAD_TIME}. Correct it.")
+            columns.append(_flags(chunk.column(event), _FLAGS).astype(np.float64))
             cause = f"{BAD_EVENT}. Turn other codes into these with Data(prepare=...)."
-            _refuse_rows(chunk, columns[1] < 0, event, cause)
+            chunk.refuse(columns[1] < 0, event, cause)
         values = np.stack(columns, axis=1)
         if self.target == "probabilities":
-            _refuse_rows(chunk, bad_probabilities(values), self.columns[0], f"{BAD_PROBABILITY}.")
+            chunk.refuse(bad_probabilities(values), self.columns[0], f"{BAD_PROBABILITY}.")
         self.values.frombytes(values.tobytes())
 
     def _add_classes(self, chunk: Chunk) -> None:
         [name] = self.columns
         cells = chunk.column(name)
-        written = list(map(text, cells))
-        spelled = {cell: self._spelling(cell) for cell in dict.fromkeys(written)}
-        for cell, spelling in spelled.items():
-            if not spelling:
-                raise chunk.error(written.index(cell), name, _UNLABELLED)
-            if lacks_number(spelling) and spelling not in self._spelling.declared:
-                self._gaps.setdefault(spelling, chunk.rows[written.index(cell)])
-            if cell.startswith("[") and isinstance(cells[written.index(cell)], list):
-                cause = 'this is a list of labels. Use objective="multilabel".'
-                raise chunk.error(written.index(cell), name, cause)
-        if len(spelled) > 20 and _has_fractions(cells):
+        labels = cells.named(lambda cell: self._spelling(text(cell)))
+        for code, label in enumerate(labels.names):
+            if not label:
+                chunk.refuse(labels.codes == code, name, _UNLABELLED)
+            if lacks_number(label) and label not in self._spelling.declared:
+                self._gaps.setdefault(label, int(chunk.rows[int((labels.codes == code).argmax())]))
+        cause = 'this is a list of labels. Use objective="multilabel".'
+        chunk.refuse(cells.apply(lambda cell: isinstance(cell, list), bool), name, cause)
+        if len(labels.names) > 20 and _has_fractions(cells):
             self._refuse_measurements()
-        self.names.extend(map(spelled.__getitem__, written))
+        self.names.add(labels)
 
     def _warn_of_probabilities(self) -> None:
         if not self.request.option("classes"):
@@ -175,35 +182,31 @@ class TableLabels:
             )
 
     def _listed(self, chunk: Chunk) -> list[list[str]]:
-        lists = [tag_names(cell, self._spelling) for cell in chunk.column(self.columns[0])]
-        for row, tags in zip(chunk.rows, lists, strict=True):
-            for tag in tags:
-                if tag.lower() in MISSING and tag not in self._spelling.declared:
-                    self._gaps.setdefault(tag, row)
-        return lists
+        codes, cells = chunk.column(self.columns[0]).distinct
+        lists = [tag_names(cell, self._spelling) for cell in cells]
+        for code, tags in enumerate(lists):
+            for tag in {*tags} - self._spelling.declared - self._gaps.keys():
+                if tag.lower() in MISSING:
+                    self._gaps[tag] = int(chunk.rows[int((codes == code).argmax())])
+        return list(map(lists.__getitem__, codes.tolist()))
 
-    def _flagged(self, chunk: Chunk) -> list[list[str]]:
-        flags = _FLAGS if self.uncertain is None else _FLAGS | _uncertain(self.uncertain)
-        lists: list[list[str]] = [[] for _ in chunk.rows]
-        for name in self.columns:
-            for index, cell in enumerate(chunk.column(name)):
-                flag = flags.get(class_name(text(cell)).lower())
-                if flag is None:
-                    raise chunk.error(
-                        index,
-                        name,
-                        "a tag's column holds 0 or 1. With Data(uncertain=0 or 1), -1 counts as "
-                        "that, and an empty cell as 0.",
-                    )
-                if flag:
-                    lists[index].append(name)
-        return lists
+    def _flagged(self, chunk: Chunk) -> NDArray[np.int8]:
+        meanings = _FLAGS if self.uncertain is None else _FLAGS | _uncertain(self.uncertain)
+        columns = [_flags(chunk.column(name), meanings) for name in self.columns]
+        for name, flags in zip(self.columns, columns, strict=True):
+            chunk.refuse(
+                flags < 0,
+                name,
+                "a tag's column holds 0 or 1. With Data(uncertain=0 or 1), -1 counts as that, and "
+                "an empty cell as 0.",
+            )
+        return np.stack(columns, axis=1)
 
 
 def _survival_columns(first: Chunk, request: Request) -> list[str]:
     if request.target != "survival":
         return []
-    time, event = (named_columns(option, first, request) for option in ("time", "event"))
+    time, event = (first.listed(option, request) for option in ("time", "event"))
     if len(time) != 1 or len(event) != 1:
         raise FedspanError("survival needs two columns. Name them: Data(time=..., event=...).")
     return time + event
@@ -213,16 +216,16 @@ def _uncertain(flag: int) -> dict[str, int]:
     return dict.fromkeys(MISSING, 0) | {"-1": flag}
 
 
-def _refuse_rows(chunk: Chunk, wrong: NDArray[np.bool_], name: str, cause: str) -> None:
-    if wrong.any():
-        raise chunk.error(int(wrong.argmax()), name, cause)
+def _flags(cells: Cells, meanings: Mapping[str, int]) -> NDArray[np.int8]:
+    """-1 for a cell that has none of the meanings."""
+    return cells.apply(lambda cell: meanings.get(class_name(text(cell)).lower(), -1), np.int8)
 
 
-def _has_fractions(cells: Sequence[object]) -> bool:
-    names = (class_name(cell) for cell in cells if not lacks_number(cell))
+def _has_fractions(cells: Cells) -> bool:
+    names = (class_name(cell) for cell in cells.distinct[1] if not lacks_number(cell))
     return holds_numbers(cells) and any("." in name or "," in name for name in names)
 
 
-def _are_flags(cells: Sequence[object]) -> bool:
-    found = {class_name(text(cell)).lower() for cell in cells}
+def _are_flags(cells: Cells) -> bool:
+    found = {class_name(text(cell)).lower() for cell in cells.distinct[1]}
     return not found <= MISSING and found <= {*_FLAGS, *MISSING, "-1"}

@@ -2,25 +2,27 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.fingerprint import key_of
 from endpoint_functions.data.sources.names import (
+    MISSING,
     Categorical,
     CategoricalBuilder,
-    as_written,
     class_name,
 )
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.tables.cells import is_missing, text
+from endpoint_functions.data.splits.keys import Keys, mixed
+from endpoint_functions.data.tables.cells import is_missing, spelling, text
 from endpoint_functions.data.tables.chunks import Chunk, Table
 from endpoint_functions.data.tables.inputs import InputsBuilder
-from endpoint_functions.data.tables.kinds import column_kinds, named_columns
 from endpoint_functions.data.tables.labels import TableLabels
+from endpoint_functions.data.tables.numbers import Numbers, column_kinds
 
 
 def read_columns(table: Table, first: Chunk, chunks: Iterable[Chunk], taken: list[str]) -> RawData:
@@ -34,51 +36,69 @@ def read_columns(table: Table, first: Chunk, chunks: Iterable[Chunk], taken: lis
             f"{first.where} has no column to learn from beside its label. Check that commas, "
             "semicolons or tabs part its cells."
         )
-    for name in named_columns("categorical", first, request):
+    for name in first.listed("categorical", request):
         if name in taken:
             request.warn(f"categorical lists {name!r}, which is no input: it is ignored or a group")
-    kinds = column_kinds(table, first, names)
-    inputs = InputsBuilder(kinds, request, labels.numeric_columns)
+    kinds = column_kinds(table, first, names, request)
+    inputs, keys = InputsBuilder(kinds, request, labels.numeric_columns), []
     for chunk in chunks:
-        labels.add(chunk, inputs.add(chunk))
+        inputs.add(chunk)
+        labels.add(chunk, inputs.numbers)
         groups.add(chunk)
-    field = inputs.field(table.path)
-    return RawData(field, labels.field(), groups.columns(), row_keys=groups.row_keys())
+        if request.wants_row_keys:
+            keys.append(_keys(chunk, inputs.numbers) if request.rules > 1 else _first_keys(chunk))
+    row_keys = np.concatenate(keys) if keys else None
+    return RawData(inputs.field(table.path), labels.field(), groups.columns(), row_keys=row_keys)
 
 
 class Groups:
-    """What says whose a sample is, gathered for `RawData.columns` and `RawData.row_keys`."""
+    """What says whose a sample is, gathered for `RawData.columns`."""
 
     def __init__(self, request: Request) -> None:
-        self._request, self._keys = request, bytearray()
+        self._request = request
         self.names = {name: CategoricalBuilder() for name in request.grouping}
 
     def add(self, chunk: Chunk) -> None:
         for name, names in self.names.items():
-            owners = [class_name(text(cell)) for cell in chunk.column(name)]
-            if "" in owners:
-                raise chunk.error(owners.index(""), name, "the group is missing. Fill it in.")
-            if any(map(is_missing, set(owners))):
+            owners = chunk.column(name).named(lambda cell: class_name(text(cell)))
+            if "" in owners.names:
+                empty = owners.codes == owners.names.index("")
+                chunk.refuse(empty, name, "the group is missing. Fill it in.")
+            if not MISSING.isdisjoint(map(str.lower, owners.names)):
                 self._request.warn(
                     f"the column {name!r} is missing in some rows, which count as one group"
                 )
-            names.extend(owners)
-        if self._request.wants_row_keys:
-            self._keys += _row_keys(chunk)
+            names.add(owners)
 
     def columns(self) -> dict[str, Categorical]:
         return {name: names.build() for name, names in self.names.items()}
 
-    def row_keys(self) -> NDArray[np.uint64] | None:
-        return np.frombuffer(self._keys, "<u8") if self._request.wants_row_keys else None
+
+def _keys(chunk: Chunk, numbers: Numbers) -> Keys:
+    """From all of a row's values, however the table was saved and whichever columns are used."""
+    keys = np.zeros(len(chunk.rows), np.uint64)
+    for name, cells in chunk.columns.items():
+        values = numbers.values(chunk, name)
+        # Formats and their readers differ in the last digits of a fraction.
+        with np.errstate(over="ignore"):
+            rounded = np.where(values == np.floor(values), values, values.astype(np.float32))
+        bits = (rounded + 0.0).view(np.uint64)  # so that -0 is 0
+        if len(words := np.flatnonzero(np.isinf(values))):
+            bits[words] = cells.take(words).apply(_text_key, np.uint64)
+        keys += mixed(bits, key_of(name)) * (values == values)
+    return keys
 
 
-def _row_keys(chunk: Chunk) -> bytes:
-    """Eight bytes a row, from all its cells, whatever the order and the types of the columns."""
-    columns = []
-    for name in sorted(chunk.columns):
-        cells = list(map(text, chunk.columns[name]))
-        spelled = {cell: "" if is_missing(cell) else as_written(cell) for cell in set(cells)}
-        columns.append([spelled[cell] for cell in cells])
+def _text_key(cell: object) -> int:
+    plain = text(cell).casefold().removesuffix(" 00:00:00").rstrip(".").replace("_", " ")
+    return zlib.crc32(" ".join(plain.split()).encode(errors="replace"))
+
+
+def _first_keys(chunk: Chunk) -> Keys:
+    """Those of the rules numbered 1, by which stored runs were folded."""
+    columns = [
+        chunk.columns[name].apply(lambda cell: "" if is_missing(cell) else spelling(cell), object)
+        for name in sorted(chunk.columns)
+    ]
     rows = (json.dumps(row).encode() for row in zip(*columns, strict=True))
-    return b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows)
+    return np.frombuffer(b"".join(hashlib.blake2b(r, digest_size=8).digest() for r in rows), "<u8")

@@ -12,7 +12,6 @@ from endpoint_functions.data.sources.formats import IMAGES, TABLES
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import text
 from endpoint_functions.data.tables.chunks import Chunk, Table
-from endpoint_functions.data.tables.kinds import named_columns
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.reader import read_columns
 
@@ -49,7 +48,7 @@ def read_table(path: Path, request: Request) -> RawData:
 
 
 def _taken(first: Chunk, request: Request) -> list[str]:
-    return [*named_columns("ignore", first, request), *request.grouping]
+    return [*first.listed("ignore", request), *request.grouping]
 
 
 def image_column(first: Chunk, request: Request) -> str | None:

@@ -1,9 +1,11 @@
 """A table to predict for. The model says which columns are read, and as what."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
-from endpoint_functions.common.errors import FedspanError, require
+from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.preprocessor import Preprocessor
 from endpoint_functions.data.sources.fields import RawData
 from endpoint_functions.data.sources.request import Request, located
@@ -11,7 +13,7 @@ from endpoint_functions.data.tables.chunks import Table
 from endpoint_functions.data.tables.encoders import TableEncoder
 from endpoint_functions.data.tables.frames import is_frame, with_frames
 from endpoint_functions.data.tables.inputs import InputsBuilder
-from endpoint_functions.data.tables.kinds import Kind
+from endpoint_functions.data.tables.numbers import Kind
 
 # The same `Data` may have served for training.
 _FOR_TRAINING = (
@@ -36,7 +38,7 @@ def read(request: Request, preprocessor: Preprocessor) -> RawData:
     encoder = preprocessor.encoder(TableEncoder)
     request.asked.update(_FOR_TRAINING)
     if not isinstance(request.source, str):
-        request = with_frames(request, _frame(request.source))
+        request = _in_memory(request)
     path = next(iter(request.frames)) if request.frames else located(request)
     kinds: dict[str, Kind] = dict.fromkeys(encoder.columns, "numbers")
     kinds |= {name: "text" for name, known in encoder.categories.items() if known}
@@ -50,13 +52,13 @@ def read(request: Request, preprocessor: Preprocessor) -> RawData:
     return RawData(inputs.field(path))
 
 
-def _frame(source: object) -> object:
-    value = source() if callable(source) else source
+def _in_memory(request: Request) -> Request:
+    value = request.source() if callable(request.source) else request.source
     if isinstance(value, list) and all(isinstance(record, Mapping) for record in value):
-        value = require("pandas", "tables").DataFrame(value)
+        return replace(request, frames={Path("the list"): value})
     if not is_frame(value):
         raise FedspanError(
             "this model was trained on a table, so it needs a table's path, a DataFrame or a list "
             f"of dicts, not this {type(value).__name__}."
         )
-    return value
+    return with_frames(request, value)

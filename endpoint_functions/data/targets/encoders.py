@@ -16,7 +16,7 @@ from torch import Tensor
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.preprocessor import Encoder, Json
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.sources.names import Categorical, natural_order, normalize_name
+from endpoint_functions.data.sources.names import TRUTH, Categorical, natural_order, normalize_name
 from endpoint_functions.data.survey.disclosure import CLASSES_STAY
 from endpoint_functions.data.survey.summaries import scaling
 
@@ -63,7 +63,7 @@ class NameEncoder(TargetEncoder):
     def _number(self, name: str) -> int:
         if name in self._exact:
             return self._exact[name]
-        return self._normalized.get(normalize_name(name), -1)
+        return self._normalized.get(_matched(name), -1)
 
     @cached_property
     def _exact(self) -> dict[str, int]:
@@ -72,8 +72,8 @@ class NameEncoder(TargetEncoder):
     @cached_property
     def _normalized(self) -> dict[str, int]:
         """Beside the classes AA and Aa, a label aa is neither."""
-        uses = Counter(map(normalize_name, self._exact))
-        numbers = {normalize_name(name): number for name, number in self._exact.items()}
+        uses = Counter(map(_matched, self._exact))
+        numbers = {_matched(name): number for name, number in self._exact.items()}
         return {name: number for name, number in numbers.items() if uses[name] == 1}
 
 
@@ -141,8 +141,8 @@ def agreed_classes(total: Json, fewest: int) -> list[str]:
     spelled: dict[str, str] = {}
     for name in listed + found:
         # Cat and cat are one class; the letters A and a are two.
-        exact = len(name) == 1 or normalize_name(name) in apart
-        spelled.setdefault(name if exact else normalize_name(name), name)
+        exact = len(name) == 1 or _matched(name) in apart
+        spelled.setdefault(name if exact else _matched(name), name)
     if len(spelled) > MOST_CLASSES:
         raise too_many_classes()
     if len(spelled) < fewest and CLASSES_STAY in total.get("withheld", ()):
@@ -155,9 +155,14 @@ def agreed_classes(total: Json, fewest: int) -> list[str]:
     return list(spelled.values())
 
 
+def _matched(name: str) -> str:
+    """The spelling under which classes match. True is 1, as it is in a DataFrame."""
+    return TRUTH.get(normalized := normalize_name(name), normalized)
+
+
 def _near_twins(names: list[str]) -> list[str]:
     """The normalized names under which one list has several classes."""
-    return [name for name, uses in Counter(map(normalize_name, set(names))).items() if uses > 1]
+    return [name for name, uses in Counter(map(_matched, set(names))).items() if uses > 1]
 
 
 def too_many_classes() -> FedspanError:

@@ -14,8 +14,8 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.fields import RESIDENT_BYTES, Field
-from endpoint_functions.data.sources.missing import MISSING
 from endpoint_functions.data.sources.names import (
+    MISSING,
     Categorical,
     as_written,
     class_name,

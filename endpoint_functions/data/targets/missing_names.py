@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from endpoint_functions.data.sources.missing import MISSING
+from endpoint_functions.data.sources.names import MISSING
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.targets.fields import NamedTargets
 

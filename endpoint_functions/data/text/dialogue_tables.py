@@ -7,8 +7,7 @@ from typing import Any
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.sources.fields import RawData, TrainTest
-from endpoint_functions.data.sources.missing import MISSING
-from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.sources.names import MISSING, normalize_name
 from endpoint_functions.data.sources.request import Request, located
 from endpoint_functions.data.tables.chunks import Chunk, chunks
 from endpoint_functions.data.tables.reader import Groups

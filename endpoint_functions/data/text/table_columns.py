@@ -12,6 +12,7 @@ from endpoint_functions.data.named import leaf
 from endpoint_functions.data.sources.fields import RawData, TrainTest
 from endpoint_functions.data.sources.names import Categorical, normalize_name
 from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.tables.cells import Cells
 from endpoint_functions.data.tables.chunks import Chunk, chunks
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.reader import Groups
@@ -97,7 +98,7 @@ def _chunks(path: Path, request: Request, labelled: bool = True) -> Iterator[Chu
     for file, user, x, y in leaf.users(path, request, labelled):
         texts = [cell[-1] if isinstance(cell, list) and len(cell) == 5 else cell for cell in x]
         rows = range(done + 1, done + 1 + len(x))  # of Sent140's five fields, the last is the text
-        yield Chunk(file, rows, {"user": [user] * len(x), "x": texts, "y": y})
+        yield Chunk(file, rows, {"user": Cells([user] * len(x)), "x": Cells(texts), "y": Cells(y)})
         done += len(x)
     if not done:
         yield from chunks(path, request)

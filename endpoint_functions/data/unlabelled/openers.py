@@ -10,9 +10,11 @@ from torch import Tensor
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.names import import_by_name
 from endpoint_functions.data.description import Data, parts_of, recipe_of
-from endpoint_functions.data.preprocessor import Preprocessor
+from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Batch, Rows
 from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.files import OptionNeededError, suffix
+from endpoint_functions.data.sources.formats import TABLES
 from endpoint_functions.data.sources.request import Request
 
 # By the kind of the model's inputs: a function (request, preprocessor) -> RawData with no targets.
@@ -27,6 +29,7 @@ OPENERS = {
 }
 # So that the `Data` that a run trained on can be given as it is.
 _FOR_TRAINING = ("label", "classes", "uncertain", "augment", "transform", "ignore")
+_REMEMBERED = {"decimal", "encoding", "header", "quoted", "sheet"}
 
 
 class Unlabelled:
@@ -35,9 +38,10 @@ class Unlabelled:
     `open_unlabelled` makes it for whoever predicts. It owns the opened files or arrays.
     """
 
-    def __init__(self, raw: RawData, preprocessor: Preprocessor) -> None:
+    def __init__(self, raw: RawData, preprocessor: Preprocessor, notices: list[str]) -> None:
+        self.notices = notices
         self._inputs, self._encoder = raw.inputs, raw.inputs.encoder(preprocessor)
-        self.names: Sequence[str] = raw.paths or [str(row + 1) for row in range(len(raw))]
+        self.names: Sequence[str] = raw.paths or ()  # the others go by their numbers
 
     def __len__(self) -> int:
         return len(self._inputs)
@@ -51,8 +55,13 @@ class Unlabelled:
             yield self.batch(np.arange(start, min(start + size, len(self))))
 
 
-def open_unlabelled(source: Any, preprocessor: Preprocessor) -> Unlabelled:
-    """`source` is a path, a `Data`, a list of paths or of texts, or an array of samples."""
+def open_unlabelled(
+    source: Any, preprocessor: Preprocessor, reading: Json | None = None
+) -> Unlabelled:
+    """`source` is a path, a `Data`, a list of paths or of texts, or an array of samples.
+
+    `reading` is the run's `reading_of`.
+    """
     kind = preprocessor.inputs.kind
     if kind not in OPENERS:
         raise FedspanError(
@@ -61,15 +70,15 @@ def open_unlabelled(source: Any, preprocessor: Preprocessor) -> Unlabelled:
             "Hugging Face has `generate`."
         )
     request = _request(source, preprocessor.schema.get("target"))
+    request.remembered = reading or {}
     try:
         if isinstance(request.source, str) and not request.path.exists():
             raise FedspanError(
                 f"there is no file or folder at {request.source[:200]}. Give a path, or a list of "
                 "samples."
             )
-        raw: RawData = import_by_name("endpoint_functions.data", OPENERS[kind])(
-            request, preprocessor
-        )
+        _check_prepared(request, kind)
+        raw = _opened(request, preprocessor)
     except OSError as error:
         raise FedspanError(
             f"cannot read {str(error.filename)[:200]}: {error.strerror or error}. Give the path "
@@ -78,7 +87,45 @@ def open_unlabelled(source: Any, preprocessor: Preprocessor) -> Unlabelled:
     request.refuse_unused()
     if not len(raw):
         raise FedspanError("there are no samples to predict. Check the source.")
-    return Unlabelled(raw, preprocessor)
+    return Unlabelled(raw, preprocessor, request.guesses)
+
+
+def reading_of(clients: Sequence[Data]) -> Json:
+    """What a run remembers of how its files were read: the options that all its clients share."""
+    options = [recipe.options for recipe in dict.fromkeys(map(recipe_of, clients))]
+    reading = {"prepare": True} if all(own.get("prepare") for own in options) else {}
+    for name in options[0].keys() & _REMEMBERED:
+        if all(own.get(name) == options[0][name] for own in options):
+            reading[name] = options[0][name]
+    return dict(sorted(reading.items()))
+
+
+def _opened(request: Request, preprocessor: Preprocessor) -> RawData:
+    """A file is read as it shows itself to be. What it leaves open is settled as in training."""
+    opener = import_by_name("endpoint_functions.data", OPENERS[preprocessor.inputs.kind])
+    while True:
+        try:
+            raw: RawData = opener(request, preprocessor)
+        except OptionNeededError as error:
+            if error.option in request.options or error.option not in request.remembered:
+                raise
+            request.options = {**request.options, error.option: request.remembered[error.option]}
+        else:
+            return raw
+
+
+def _check_prepared(request: Request, kind: str) -> None:
+    """A run folder holds no code, so only the caller can say that `prepare` has been applied."""
+    if not request.remembered.get("prepare") or "prepare" in request.options:
+        return
+    if not isinstance(request.source, str):
+        if kind == "table":
+            request.warn("the sites' tables went through prepare. These rows count as prepared")
+    elif kind == "table" or suffix(request.source) in TABLES:
+        raise FedspanError(
+            "the sites' tables went through a function, prepare, before the model saw them. Give "
+            "it again, as Data(path, prepare=...), or prepare=False if this file is prepared."
+        )
 
 
 def _request(source: Any, target: str | None) -> Request:

@@ -1,14 +1,19 @@
-"""Validation, folds and merged classes."""
+"""The holdout, validation, folds and merged classes."""
+
+import json
 
 import numpy as np
 import pytest
 import torch
+from scipy.stats import chisquare
 from torch.utils.data import TensorDataset
 
 from endpoint_functions import data
+from endpoint_functions.data.description import with_rules
 from endpoint_functions.data.loading import opened
 from endpoint_functions.objectives import as_objective
-from orchestrator import Data, FedspanError, Training
+from orchestrator import Data, Federation, FedspanError, Run, Training
+from tests.data.opening import picture
 from tests.helpers import blobs, site, small_net, train
 
 
@@ -27,10 +32,10 @@ def parts(source, rows=None):
 
 @pytest.mark.parametrize("group", [None, "patient"])
 def test_validation_comes_out_of_training_and_moves_no_test_row(group, tmp_path):
-    path = write(tmp_path / "t.csv", range(400))
+    path = write(tmp_path / "t.csv", range(4000))
     plain, with_validation = Data(path, group=group), Data(path, group=group, validation=0.2)
     training, validation, test = parts(with_validation)
-    assert (len(training), len(validation), len(test)) == (280, 80, 40)
+    assert (len(training), len(validation), len(test)) == pytest.approx((2800, 800, 400), abs=160)
     for before, after in zip(plain.split(3), with_validation.split(3), strict=True):
         assert parts(before)[::2] == [parts(after)[0] | parts(after)[1], parts(after)[2]]
     if group:
@@ -52,6 +57,104 @@ def test_folds_share_out_the_rows_and_adding_rows_moves_none(group, tmp_path):
     assert folds(range(1000), seed=1) != before
     if group:
         assert all(len(test) == 4 * len({row // 4 for row in test}) for _, _, test in before)
+
+
+def saved_as(kind, folder, people):
+    """A source with these people in this order, and whose each of its rows is."""
+    folder.mkdir()
+    inputs, labels = np.c_[people, people % 7], people % 3
+    if kind == "images":
+        for person in people.tolist():
+            picture(folder / f"class{person % 3}" / f"{person:04}.png", person % 256)
+        return {"source": folder}, sorted(people, key=lambda person: (person % 3, person))
+    if kind in ("arrays", "pixels"):
+        pixels = np.stack([people // 16, people % 16], 1).astype(np.uint8).repeat(8, 1)
+        np.savez(
+            folder / "a.npz",
+            x=inputs / 2 if kind == "arrays" else pixels.reshape(-1, 4, 4),
+            y=labels,
+        )
+        return {"source": folder / "a.npz"}, people
+    if kind == "texts":
+        records = ({"text": f"note {person}", "label": person % 3} for person in people.tolist())
+        (folder / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+        return {"source": folder / "a.jsonl", "text": "text"}, people
+    return {
+        "source": write(folder / "a.csv", people),
+        "group": (kind == "groups" and "patient") or None,
+    }, people
+
+
+@pytest.mark.parametrize("kind", ["table", "groups", "arrays", "pixels", "texts", "images"])
+def test_no_row_changes_sides_when_others_come_or_go(kind, tmp_path):
+    random, sides = np.random.RandomState(0), {}
+    for version in range(3):
+        people = random.permutation(400)[: 200 + 50 * version]
+        options, order = saved_as(kind, tmp_path / f"export {version}", people)
+        found = parts(Data(holdout=0.3, validation=0.2, **options), order)
+        shares = [len(part) / len(people) for part in found]
+        assert shares == pytest.approx([0.5, 0.2, 0.3], abs=0.15)
+        for side, part in enumerate(found):
+            assert {sides.setdefault(person, side) for person in part} == {side}
+
+
+def test_options_that_choose_among_the_columns_move_no_row(tmp_path):
+    path = write(tmp_path / "t.csv", range(200))
+    choices = [
+        {"ignore": "number"},
+        {"categorical": "dose"},
+        {"label": "dose"},
+        {"relabel": {2: 1}},
+    ]
+    for options in choices:
+        assert parts(Data(path, **options)) == parts(Data(path))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_equal_rows_are_spread_over_the_folds_and_stay_when_more_are_added(seed, tmp_path):
+    random = np.random.RandomState(seed)
+    profiles = random.choice(8, 1500, p=random.dirichlet(np.ones(8)))
+
+    def folds(count):
+        lines = [f"{'yn'[p & 1]},{p & 2},{p // 4}" for p in profiles[:count]]
+        (tmp_path / "t.csv").write_text("\n".join(["smoker,ward,label", *lines]))
+        return [parts(Data(tmp_path / "t.csv").fold(i, seed=seed))[2] for i in range(5)]
+
+    before, after = folds(1000), folds(1500)
+    assert sorted(row for fold in after for row in fold) == list(range(1500))
+    assert before == [fold & {*range(1000)} for fold in after]
+    for fold in after:  # as scikit-learn's StratifiedKFold would deal them, give or take
+        counts = np.bincount(profiles[list(fold)], minlength=8)
+        assert counts == pytest.approx(np.bincount(profiles, minlength=8) / 5, abs=4)
+
+
+def test_rows_that_differ_little_fall_into_the_folds_as_if_by_chance(tmp_path):
+    path = write(tmp_path / "t.csv", range(6000))
+    folds = [np.array(list(parts(Data(path).fold(i))[2])) for i in range(5)]
+    assert chisquare([np.bincount(fold % 12) for fold in folds], axis=None).pvalue > 0.001
+
+
+def test_too_few_groups_to_hold_any_out_are_named(tmp_path, caplog):
+    path = write(tmp_path / "t.csv", range(40, 52))
+    train([site("a", Data(path, group="patient", holdout=0.05))], "logistic")
+    assert "so few values of 'patient' that none is held out" in caplog.text
+    with pytest.raises(FedspanError, match="so few values of 'patient' that all are held out"):
+        parts(Data(path, group="patient", holdout=0.9999))
+
+
+def test_a_model_of_0_2_is_measured_and_trained_on_the_rows_that_it_had(tmp_path):
+    own = Data(write(tmp_path / "t.csv", range(200)), holdout=0.25)
+    assert (len(parts(with_rules([own], 1)[0])[2]), len(parts(own)[2]) == 50) == (50, False)
+    new = train([site("a", own)], "logistic", out=tmp_path / "run")
+    info = json.loads((tmp_path / "run/run.json").read_text())
+    del info["rules"], info["reading"]
+    (tmp_path / "run/run.json").write_text(json.dumps(info | {"format": 2}))
+    old = Run.load(tmp_path / "run")
+    with Federation([site("a", own)]) as federation:
+        assert federation.evaluate(new)["test_samples"] == len(parts(own)[2])
+        assert federation.evaluate(old.model)["test_samples"] == 50
+    again = train([site("a", own)], old)
+    assert train([site("a", own)], again).history[-1]["test_samples"] == 50
 
 
 def test_a_client_keeps_its_samples_in_every_fold():

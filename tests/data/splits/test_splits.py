@@ -114,16 +114,17 @@ def visits(tmp_path, patients=20):
     return write(tmp_path / "visits.csv", "\n".join(["n,Patient ID,label", *rows]))
 
 
-def test_holdout_takes_its_share_of_each_class(tmp_path):
-    found = read(Data(visits(tmp_path), ignore="patient id", holdout=0.25, normalize=False))
-    assert sorted(numbers(found)[0] + numbers(found, "test")[0]) == list(range(200))
-    assert found.whole(0, "test")[1].bincount().tolist() == [25, 25]
+def test_a_data_set_by_name_holds_out_its_exact_share_of_each_class():
+    found = read(Data("digits", holdout=0.25))
+    trained, held = (found.whole(0, split)[1].bincount() for split in ("train", "test"))
+    assert held.sum() == round(1797 / 4)
+    assert (held - (held + trained) / 4).abs().max() < 1
 
 
 def test_a_group_stays_on_one_side_and_is_no_input(tmp_path):
     found = read(Data(visits(tmp_path), group="patient id", holdout=0.2, normalize=False))
     train, test = ({n % 20 for n in numbers(found, split)[0]} for split in ("train", "test"))
-    assert (len(train), len(test), train & test) == (16, 4, set())
+    assert test and sorted([*train, *test]) == list(range(20))
     assert found.schema["shape"] == [1]
 
 

@@ -61,7 +61,7 @@ def test_hospitals_files_without_headers_are_prepared_and_then_pooled(tmp_path):
     assert found.names(1)[:2] == ["1", "0"]
 
 
-@pytest.mark.parametrize("options", [{}, {"group": "patient"}])
+@pytest.mark.parametrize("options", [{}, {"group": "patient", "holdout": 0.3}])
 @pytest.mark.parametrize("kind", ["function", "index", "prepare", "xlsx"])
 def test_a_dataframe_or_a_sheet_reads_like_the_csv(tmp_path, kind, options):
     visits().to_csv(tmp_path / "a.csv", index=False)
@@ -76,7 +76,7 @@ def test_a_dataframe_or_a_sheet_reads_like_the_csv(tmp_path, kind, options):
     }[kind]
     found, expected = read(data), read(Data(tmp_path / "a.csv", **options))
     assert found.schema == expected.schema
-    assert (len(found.train[0]), len(found.test[0])) == (36, 4)
+    assert len(found.train[0]) == 40 - len(found.test[0]) < 40
     for split in ("train", "test"):
         for side, other in zip(found.whole(0, split), expected.whole(0, split), strict=True):
             assert side.equal(other)

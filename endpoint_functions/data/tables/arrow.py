@@ -1,0 +1,125 @@
+"""Columns that Arrow holds. It finds their different cells, and parses their plain numbers.
+
+Import this where a table is read, so that a site without tables does not load Arrow.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from endpoint_functions.data.samples import Rows
+from endpoint_functions.data.tables.cells import Cells
+
+_SWAPPED_MARKS = bytes.maketrans(b".,", b",.")
+_PLAIN_NUMBER = r"^-?([0-9]+\.?|\.[0-9])[0-9]*([eE][-+]?[0-9]{1,2})?$"
+
+
+def cells_of(array: Any) -> Cells:
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if pa.types.is_large_string(array.type):
+        array = array.cast(pa.string())
+    if pa.types.is_string(array.type):
+        return _Texts(array)
+    if pa.types.is_integer(array.type) or array.type in (pa.float32(), pa.float64()):
+        return _Typed(array)
+    return Cells(array.to_pylist())
+
+
+def take(array: Any, rows: Rows) -> Any:
+    """These rows of an array or a table. `pa.array` would import pandas."""
+    return array.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))
+
+
+class _Typed(Cells):
+    _cells: Any
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._cells[index]
+        return found.to_pylist() if isinstance(index, slice) else found.as_py()
+
+    def __iter__(self) -> Iterator[Any]:
+        start = 0
+        while start < len(self):  # in growing steps, as most callers want only the first few
+            yield from self[start : 4 * start + 4]
+            start = 4 * start + 4
+
+    @cached_property
+    def distinct(self) -> tuple[Rows, list[Any]]:
+        encoded = self._cells.dictionary_encode("encode")
+        return _values(encoded.indices, np.int32).astype(np.int64), encoded.dictionary.to_pylist()
+
+    def take(self, rows: Rows) -> Cells:
+        return self if len(rows) == len(self) else type(self)(take(self._cells, rows))
+
+    def _marked(self) -> Iterator[str]:
+        return iter(())
+
+    def _parse(self, mark: str) -> NDArray[np.float64]:
+        values = _values(self._cells.cast(pa.float64(), safe=False), np.float64)
+        return np.where(_bits(self._cells, 0), values, np.nan) if self._cells.null_count else values
+
+
+class _Texts(_Typed):
+    def blank(self, rows: Rows) -> Rows:
+        offsets = self._offsets
+        last = np.frombuffer(self._bytes or b" ", np.uint8)[offsets[rows + 1] - offsets[0] - 1]
+        is_visible = (offsets[rows + 1] > offsets[rows]) & (last > ord(" ")) & (last < 128)
+        return rows[:0] if is_visible.all() else super().blank(rows[~is_visible])
+
+    def _marked(self) -> Iterator[str]:
+        data = self._bytes
+        cells = self if b"." in data or b"," in data else ()
+        return (cell for cell in cells if cell and ("." in cell or "," in cell))
+
+    def _parse(self, mark: str) -> NDArray[np.float64]:
+        offsets = self._offsets - self._offsets[0]
+        data = self._bytes if mark == "." else self._bytes.translate(_SWAPPED_MARKS)
+        filled = offsets[1:] > offsets[:-1]
+        if self._cells.null_count:
+            filled &= _bits(self._cells, 0)
+
+        def only(chosen: NDArray[np.bool_]) -> Any:
+            buffers = np.packbits(chosen, bitorder="little"), offsets, data
+            return pa.Array.from_buffers(pa.string(), len(self), list(map(pa.py_buffer, buffers)))
+
+        def cast(chosen: NDArray[np.bool_]) -> NDArray[np.float64]:
+            values = np.where(chosen, _values(only(chosen).cast(pa.float64()), np.float64), np.nan)
+            values[filled & ~chosen] = np.inf
+            return values
+
+        # Words such as NA do not end in a digit, so a column with gaps is still parsed whole.
+        last = np.frombuffer(data or b" ", np.uint8)[offsets[1:] - 1]
+        chosen = filled & (last >= ord("0")) & (last <= ord("9"))
+        with suppress(pa.ArrowInvalid):
+            only(chosen)[:16].cast(pa.float64())  # to fail on a whole column of names is slow
+            return cast(chosen)
+        return cast(chosen & _bits(pc.match_substring_regex(only(chosen), _PLAIN_NUMBER), 1))
+
+    @cached_property
+    def _offsets(self) -> NDArray[np.int32]:
+        array = self._cells
+        return np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+
+    @cached_property
+    def _bytes(self) -> bytes:
+        return bytes(memoryview(self._cells.buffers()[2])[self._offsets[0] : self._offsets[-1]])
+
+
+def _values(array: Any, dtype: type) -> NDArray[Any]:
+    """What lies in a null's place is arbitrary."""
+    return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
+
+
+def _bits(array: Any, buffer: int) -> NDArray[np.bool_]:
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8)
+    bits = np.unpackbits(packed, count=array.offset + len(array), bitorder="little")
+    return bits[array.offset :].view(bool)

@@ -1,0 +1,208 @@
+"""One way from a cell to a value: seeded tables in every format, against pandas and `csv`."""
+
+import csv
+import io
+import json
+import random
+import tracemalloc
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.data import Data, Preprocessor
+from endpoint_functions.data.description import with_rules
+from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.tables import chunk
+from endpoint_functions.data.tables.arrow import cells_of
+from endpoint_functions.data.tables.cells import Cells, number
+from endpoint_functions.data.tables.chunks import chunks
+from endpoint_functions.data.unlabelled.openers import open_unlabelled
+from tests.data.opening import read, write
+from tests.data.tables.surveys import plain, table
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunk, "CHUNK_CELLS", 1)  # 16 rows
+
+
+def cohort(seed, rows=90):
+    draw = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "age": draw.integers(18, 99, rows),
+            "cost": draw.normal(0, 5000, rows).round(2),
+            "dose": draw.lognormal(-9, 3, rows),
+            "smoker": draw.random(rows) < 0.4,
+            "ward": draw.choice(["day, care", 'the "new" one', "süd"], rows),
+        }
+    )
+    for name in ("cost", "ward"):
+        frame[name] = frame[name].mask(draw.random(rows) < 0.15)
+    return frame.assign(label=draw.random(rows) < 0.5)
+
+
+def sources(frame, folder):
+    frame.to_csv(folder / "a.csv", index=False, na_rep="NA")
+    frame.to_csv(folder / "b.csv", sep=";", decimal=",", quoting=csv.QUOTE_ALL)
+    frame.iloc[:, ::-1].to_csv(folder / "a.tsv", index=False, sep="\t", lineterminator="\r\n")
+    grouped = frame.cost.map(lambda cost: f"{cost:,.2f}".replace("nan", "?"))
+    frame.assign(cost=grouped, smoker=frame.smoker.astype(int)).to_csv(folder / "c.csv")
+    frame.to_parquet(folder / "a.parquet")
+    frame.to_excel(folder / "a.xlsx", index=False)
+    records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    write(folder / "a.json", json.dumps(records))
+    write(folder / "a.jsonl", "\n".join(map(json.dumps, records)))
+    typed = [frame, frame.convert_dtypes(), frame.astype(object), frame.astype(str)]
+    return [*sorted(folder.iterdir()), *(lambda one=one: one for one in typed)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_format_gives_what_pandas_gives(seed, tmp_path, small_chunks):
+    frame = cohort(seed)
+    numbers = frame[["age", "cost", "dose", "smoker"]].astype(float)
+    wards = pd.get_dummies(frame.ward.fillna(""))
+    expected = np.c_[numbers.fillna(numbers.mean()), wards]
+    every = sources(frame, tmp_path)
+    found = read(*(plain(source, missing="mean") for source in every))
+    assert len(found.schema["classes"]) == 2
+    for client in range(len(every)):
+        inputs, labels = found.whole(client)
+        np.testing.assert_allclose(inputs, expected, rtol=1e-5)
+        assert labels.tolist() == frame.label.tolist()
+    for source in [*every, frame, frame.to_dict("records")]:
+        unlabelled = open_unlabelled(source, Preprocessor(found.schema))
+        np.testing.assert_allclose(unlabelled.batch(np.arange(len(frame))), expected, rtol=1e-5)
+    held = read(*(Data(source, missing="mean", holdout=0.3) for source in every))
+    for client in range(1, len(every)):
+        np.testing.assert_allclose(held.whole(client, "test")[0], held.whole(0, "test")[0], 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_cells_and_their_lines_are_those_that_were_written(seed, tmp_path, small_chunks):
+    draw = random.Random(seed)
+    mark, end = draw.choice(",;|\t"), draw.choice(["\n", "\r\n", "\r"])
+    quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+    pieces = ["a", "é", "1", '"', '""', mark, "b c", "\n", "\r\n", "\r"][: draw.choice([3, 7, 10])]
+    content, rows, lines = f"x{mark}y{mark}label{end}", [], []
+    for _ in range(draw.choice([40, 300])):
+        if draw.random() < 0.1:
+            content += draw.choice(["", mark * 2, "  ", mark * 5]) + end
+        rows.append(["r", *("".join(draw.choices(pieces, k=draw.randrange(5))) for _ in "yl")])
+        lines.append(len(content.splitlines()) + 1)
+        line = io.StringIO()
+        csv.writer(line, delimiter=mark, quoting=quoting).writerow(rows[-1])
+        content += line.getvalue()[:-2] + mark * (draw.random() < 0.05) + end
+    path = write(tmp_path / "a.csv", content.removesuffix(end * (seed % 2)))
+    found = list(chunks(path, Request(path, options={"quoted": True})))
+    assert [list(row) for part in found for row in zip(*part.columns.values(), strict=True)] == rows
+    assert [line for part in found for line in part.rows] == lines
+
+
+def test_spaces_before_a_quoted_cell_and_bare_marks_in_any_block(tmp_path, small_chunks):
+    path = table(tmp_path / "a.csv", "x, text", [f'{n},  "a, {n}"' for n in range(300)])
+    assert [c for part in chunks(path) for c in part.column("text")] == [
+        f"a, {n}" for n in range(300)
+    ]
+    texts = [['"opens', "plain", '"a" b'][n % 3] for n in range(900)]
+    path = table(tmp_path / "a.tsv", "x\ttext", [f"1\t{text}" for text in texts])
+    assert [cell for part in chunks(path) for cell in part.column("text")] == texts
+
+
+@pytest.mark.parametrize("mark", ".,")
+@pytest.mark.parametrize("seed", range(5))
+def test_the_parser_takes_no_number_that_the_rule_reads_otherwise(seed, mark):
+    import pyarrow
+
+    draw = random.Random(seed)
+    pieces = [*"0011299..,,-+e '_x", "999", "inf", "nan", "NA", "e400", "²", "\0"]
+    written = ["".join(draw.choices(pieces, k=draw.randrange(5))) for _ in range(1500)]
+    expected = [number(cell, mark) for cell in written]
+    np.testing.assert_array_equal(Cells(written).numbers(mark), expected)
+    array = pyarrow.array(written)
+    np.testing.assert_array_equal(cells_of(array).numbers(mark), expected)
+    alone = [cells_of(array[row : row + 1]).numbers(mark)[0] for row in range(500)]
+    np.testing.assert_array_equal(alone, expected[:500])
+
+
+def test_each_column_has_the_decimal_mark_that_it_shows(tmp_path, small_chunks):
+    rows = [f'"1,{60 + n}",22.{n % 9 + 1},{n % 2}' for n in range(30)] + ['"1,755",22.125,0']
+    path = table(tmp_path / "a.csv", "height,bmi,label", rows)
+    np.testing.assert_allclose(read(plain(path)).whole()[0][-2:], [[22.3, 1.89], [22.125, 1.755]])
+    with pytest.raises(FedspanError, match=r"row 2, column 'cost': the mark .*decimal="):
+        read(table(tmp_path / "b.csv", "a;b;cost;label", ["1,5;2.5;1.250;0"]))
+    late = table(tmp_path / "c.csv", "a;cost;label", ["1,5;1.250;0"] * 40 + ["1,5;2.5;1"])
+    with pytest.raises(FedspanError, match=r"row 42, column 'cost': .* decimal mark ','"):
+        read(late)
+    tabs = table(tmp_path / "d.tsv", "cost\tlabel", ["12.400\t0", "980\t1"])
+    with pytest.raises(FedspanError, match="decimal="):
+        read(tabs)
+    assert read(*with_rules([plain(tabs)], 1)).whole()[0][0].item() == pytest.approx(12.4)
+
+
+@pytest.mark.parametrize("cell", ["10³", "10⁻²", "10₂", "1½", "①"])
+def test_raised_digits_and_fractions_are_not_read_as_plain_digits(cell, tmp_path):
+    with pytest.raises(FedspanError, match="row 4, column 'x': this is not a plain"):
+        read(table(tmp_path / "a.csv", "x,label", ["1,a", "2,b", f"{cell},a"]))
+
+
+def test_a_model_with_true_and_false_as_categories_takes_them_from_a_dataframe(tmp_path):
+    path = table(tmp_path / "a.csv", "smoker,label", ["TRUE,a", "False,b"] * 5)
+    schema = read(*with_rules([plain(path)], 1)).schema
+    assert schema["categories"] == {"smoker": ["false", "true"]}
+    for source in (pd.DataFrame({"smoker": [True, False]}), [{"smoker": True}, {"smoker": 0}]):
+        inputs = open_unlabelled(source, Preprocessor(schema)).batch(np.arange(2))
+        assert inputs.tolist() == [[0, 1], [1, 0]]
+    mixed = (plain(each, categorical="smoker") for each in (path, lambda: pd.read_csv(path)))
+    assert read(*mixed).schema["categories"] == {"smoker": ["0", "1"]}
+
+
+def test_the_columns_of_partitioned_parquet_are_those_that_pandas_reads(tmp_path):
+    frame = pd.DataFrame({"year": [2023, 2024] * 20, "ward": ["a=b/c"] * 20 + ["day"] * 20})
+    frame.assign(age=range(40), sick=[0, 1, 1, 1] * 10).to_parquet(
+        tmp_path, partition_cols=["year", "ward"]
+    )
+    expected = pd.read_parquet(tmp_path)
+    inputs, labels = read(plain(tmp_path)).whole()
+    numbers = expected[["age", "year"]].astype(int)
+    assert inputs.tolist() == np.c_[numbers, pd.get_dummies(expected.ward.astype(str))].tolist()
+    assert labels.tolist() == expected.sick.tolist()
+
+
+def peak_of(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_follows_a_small_file(tmp_path):
+    records = [{"x": n, "label": n % 2} for n in range(40)]
+    book = openpyxl.Workbook()
+    for row in [("x", "label"), *(record.values() for record in records)]:
+        book.active.append(list(row))
+    book.active["XFD3"], book.active["A9000"], book.active["B9000"] = "note", 40, "#DIV/0!"
+    book.save(tmp_path / "a.xlsx")
+    for path in (write(tmp_path / "a.json", json.dumps(records)), tmp_path / "a.xlsx"):
+        assert peak_of(lambda path=path: list(chunks(path))) < 2**24
+    with pytest.raises(FedspanError, match=r"row 9000, column 'label': the label is missing"):
+        read(tmp_path / "a.xlsx")
+
+
+def test_the_limit_on_columns_counts_the_keys_of_all_records(tmp_path):
+    records = ({f"k{row}_{n}": 1 for n in range(101)} for row in range(1000))
+    with pytest.raises(FedspanError, match="100,000 columns"):
+        next(chunks(write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)))))
+
+
+def test_a_chunk_is_no_larger_in_a_longer_file(tmp_path):
+    def largest(rows):
+        path = write(tmp_path / "a.csv", "x,text\n" + '1,"a\nb"\n' * rows)
+        return max(len(part.rows) for part in chunks(path))
+
+    assert largest(400_000) == largest(100_000) < 100_000
