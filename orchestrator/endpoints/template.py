@@ -108,10 +108,10 @@ def _slurm(options: Options) -> dict[str, Any]:
         "cores_per_node": cores,
         "gpus_per_node": options.gpus or None,
         "scheduler_options": "\n".join(f"#SBATCH {line}" for line in options.directives),
-        # srun does not inherit --cpus-per-task from the job in every version of Slurm.
         "launcher": {
             "type": "SrunLauncher",
-            "overrides": f"--cpus-per-task={cores}" if cores else "",
+            # A step inherits a job's --export=NONE, and not in every version its --cpus-per-task.
+            "overrides": "--export=ALL" + (f" --cpus-per-task={cores}" if cores else ""),
         },
     }
 

@@ -9,11 +9,15 @@ from orchestrator.endpoints.options import Options
 from orchestrator.service.identities import CLIENT_ID, CLIENT_SECRET
 
 # Cray's mpiexec (PALS) spells binding its own way, and gives a process one core unless told a
-# depth. Which mpiexec a job has is known only after its setup lines.
+# depth. Open MPI fills one node first, and passes on only the variables that it is told to. Which
+# mpiexec a job has is known only after its setup lines.
 MPIEXEC_LAUNCHER = {"type": "MpiExecLauncher", "bind_cmd": "$mpi_bind", "overrides": "$mpi_options"}
 _CHOOSE_MPIEXEC_OPTIONS = """\
-case $(readlink -f "$(command -v mpiexec)") in
+case $(readlink -f "$(command -v mpiexec)"; mpiexec --version 2>&1) in
   */pals/*) mpi_bind=--cpu-bind mpi_options="--depth=$(getconf _NPROCESSORS_ONLN) --ppn 1" ;;
+  *"Open MPI"* | *OpenRTE*)
+    mpi_bind=--bind-to mpi_options="--map-by ppr:1:node"
+    export OMPI_MCA_mca_base_env_list=$(compgen -e | grep -v ^OMPI_ | paste -sd ';') ;;
   *) mpi_bind=--bind-to mpi_options= ;;
 esac"""
 

@@ -8,7 +8,7 @@ from globus_sdk.token_storage import MemoryTokenStorage
 from endpoint_functions.common.errors import FedspanError
 from orchestrator.service.errors import request_failure
 from orchestrator.service.identities import Credentials
-from orchestrator.service.policies import login_parameters
+from orchestrator.service.policies import logins
 
 # globus-compute-endpoint shares the saved login, and asks for a new one if it lacks these.
 _ENDPOINT_SCOPES = {AuthScopes.resource_server: [AuthScopes.openid, AuthScopes.manage_projects]}
@@ -33,7 +33,8 @@ def log_in(credentials: Credentials | None) -> None:
                 app.login(force=True)
             else:
                 app.add_scope_requirements(_ENDPOINT_SCOPES)
-                app.login(auth_params=login_parameters(), force=True)
+                for parameters in logins():
+                    app.login(auth_params=parameters, force=True)
     except (EOFError, globus_sdk.GlobusError) as error:
         if credentials is None and not isinstance(error, globus_sdk.NetworkError):
             raise FedspanError(

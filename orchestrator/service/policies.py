@@ -15,6 +15,7 @@ from orchestrator.service.identities import Credentials
 from orchestrator.support.home import NamedFiles
 
 _CUMULATIVE = ("session_required_identities", "session_required_policies", "required_scopes")
+_ALONE = ("session_required_single_domain", "session_required_identities")
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,19 @@ def saved_requirements() -> list[Requirement]:
     return sorted(map(POLICIES.read, POLICIES.names()), key=lambda saved: saved.asked_at)
 
 
-def login_parameters() -> GlobusAuthorizationParameters:
-    merged = _merged([saved.parameters for saved in saved_requirements()])
-    return GlobusAuthorizationParameters.from_dict(merged)
+def logins() -> list[GlobusAuthorizationParameters]:
+    """Globus can join policies and scopes, but each set of domains or identities needs a login."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    saved = [requirement.parameters for requirement in saved_requirements()]
+    for parameters in saved:
+        key = repr([sorted(parameters.get(name) or ()) for name in _ALONE])
+        groups.setdefault(key, []).append(parameters)
+    # Each login replaces the tokens of the last, so all ask for every scope.
+    scopes = [{"required_scopes": parameters.get("required_scopes")} for parameters in saved]
+    return [
+        GlobusAuthorizationParameters.from_dict(_merged(group + scopes))
+        for group in list(groups.values()) or [[]]
+    ]
 
 
 def _merged(requirements: list[dict[str, Any]]) -> dict[str, Any]:

@@ -47,23 +47,23 @@ PUBLISHED = {
     "perlmutter": Published(
         "hsn0", 4, 128,
         "--constraint=gpu --qos=debug --time=30 --gpus-per-node=4 --cpus-per-task=128",
-        "srun --ntasks 1 -l --cpus-per-task=128 ",
+        "srun --ntasks 1 -l --export=ALL --cpus-per-task=128 ",
     ),
     "delta": Published(
         "eth6.560", 4, 64,
         "--partition=gpuA100x4 --account=abc-delta-gpu --gpus-per-node=4 --cpus-per-task=64 "
         "--mem=208G",
-        "srun --ntasks 1 -l --cpus-per-task=64 ",
+        "srun --ntasks 1 -l --export=ALL --cpus-per-task=64 ",
     ),
     "frontier": Published(
         "hsn0", 8, 56,
         "--partition=batch --account=abc --gpus-per-node=8 --cpus-per-task=56",
-        "srun --ntasks 1 -l --cpus-per-task=56 ",
+        "srun --ntasks 1 -l --export=ALL --cpus-per-task=56 ",
     ),
     "expanse": Published(
         "ib0", 4, 40,
         "--partition=gpu --gpus=4 --cpus-per-task=40 --mem=377308M --constraint=lustre",
-        "srun --ntasks 1 -l --cpus-per-task=40 ",
+        "srun --ntasks 1 -l --export=ALL --cpus-per-task=40 ",
     ),
 }  # fmt: skip
 

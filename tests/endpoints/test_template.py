@@ -1,6 +1,7 @@
 """Templates go through the endpoint's own renderer and parser, and job scripts through bash."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -20,6 +21,7 @@ from tests.endpoints.jobs import (
     worker_environment,
     write_program,
 )
+from tests.services.fixtures import needs_isolated
 
 AWKWARD = "a: {{ 7*7 }} {% endraw %} {# '\" $(touch pwned) `touch pwned`; é #"
 
@@ -159,7 +161,7 @@ def test_a_whole_pbs_node_is_asked_for_with_more_than_one_core(load):
 @pytest.mark.parametrize(
     ("folder", "options"),
     [
-        ("openmpi/bin", "--bind-to none"),
+        ("mpich/bin", "--bind-to none"),
         ("cray/pals/1.8/bin", f"--cpu-bind none --depth={os.cpu_count()} --ppn 1"),
     ],
 )
@@ -167,6 +169,42 @@ def test_mpiexec_gets_the_options_of_the_one_that_the_setup_lines_load(load, fol
     program = write_program(Path(folder, "mpiexec"), 'echo "mpiexec $*"')
     config = load(scheduler="pbs", nodes=3, setup=[f"PATH={program.parent}:$PATH"])
     assert f"mpiexec {options} -n 3 --hostfile" in run_job(config)
+
+
+@pytest.mark.services
+@pytest.mark.parametrize(("package", "kind"), [("mpich", "mpich"), ("openmpi-bin", "openmpi")])
+def test_each_pbs_node_gets_one_pool_with_the_jobs_variables(
+    load, package, kind, tmp_path, monkeypatch
+):
+    needs_isolated(package)
+    monkeypatch.setenv("GLOBUS_COMPUTE_USER_DIR", str(tmp_path / "globus"))
+    mpiexec = write_program(Path("bin/mpiexec"), f'exec {shutil.which(f"mpiexec.{kind}")} "$@"')
+    # Like ssh, it starts a command without the caller's environment.
+    ssh = write_program(
+        Path("bin/ssh"),
+        'while [[ $1 == -* ]]; do shift; done\nexec env -i PATH=/usr/bin:/bin HOST_OF_TEST="$1" '
+        f'HOME={tmp_path} TMPDIR="$(mktemp -d)" bash -c "${{*:2}}"',
+    )
+    Path("nodes").write_text("127.0.0.3\n127.0.0.3\n127.0.0.4\n")
+    variables = {
+        "PBS_NODEFILE": str(tmp_path / "nodes"),
+        "HYDRA_LAUNCHER_EXEC": str(ssh),
+        "HYDRA_IFACE": "lo",
+        "OMPI_MCA_plm_rsh_agent": str(ssh),
+        "OMPI_MCA_oob_tcp_if_include": "lo",
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    }
+    config = load(scheduler="pbs", nodes=2, setup=[f"PATH={mpiexec.parent}:$PATH"])
+    script = job_script(config, r"echo pool \$HOST_OF_TEST \$FEDSPAN_WORKSPACE")
+    printed = subprocess.check_output(["bash", "-c", script], env=os.environ | variables, text=True)
+    pools = sorted(line for line in printed.splitlines() if line.startswith("pool"))
+    assert pools == [f"pool 127.0.0.{host} {tmp_path / 'workspace'}" for host in (3, 4)]
+
+
+def test_slurms_workers_keep_their_variables_where_the_job_exports_none(load):
+    printed = run_job(load(scheduler="slurm", directives=["--export=NONE"]))
+    assert any(line.startswith("srun") and "--export=ALL" in line for line in printed.splitlines())
 
 
 @pytest.mark.parametrize("scheduler", ["local", "slurm", "pbs"])
