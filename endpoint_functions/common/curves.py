@@ -16,3 +16,14 @@ def wilson(share: float, trials: float) -> list[float]:
     middle = (share + pull / 2) / (1 + pull)
     half = math.sqrt(max(pull * share * (1 - share), 0) + pull**2 / 4) / (1 + pull)
     return [round(max(float(middle - half), 0), 6), round(min(float(middle + half), 1), 6)]
+
+
+def with_noise(share: float, trials: float, variance: float) -> list[float]:
+    """For a share that has noise of this variance. Its two errors add up as squares."""
+    bounded, noise = min(max(share, 0), 1), _Z * math.sqrt(variance)
+    low, high = wilson(bounded, trials)
+    low, high = (
+        bounded - math.hypot(bounded - low, noise),
+        bounded + math.hypot(high - bounded, noise),
+    )
+    return [round(max(low, 0), 6), round(min(high, 1), 6)]

@@ -216,7 +216,9 @@ class ApprovedStudy:
     def limits(self, setup: SiteSetup, key: KeyPair) -> Limits:
         (own,) = setup.clients
         groups = groups_of(own, setup.objective)[1] if recipe_of(own).group else None
-        return Limits(self.study.min_samples, groups, key.agree(key.public, b"shuffle"))
+        assert self.profile is not None
+        secret = key.agree(key.public, b"shuffle")
+        return Limits(self.study.min_samples, groups, secret, self.profile.sizes["train"])
 
     def read_job(self, asked: Json, objective: Objective) -> Job:
         study = self.study

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.objectives import noised
 from endpoint_functions.objectives.base import Counts, Metrics, Objective, mean_loss
 from endpoint_functions.objectives.small_cells import usable
 
@@ -58,6 +59,9 @@ def client_counts(objective: Objective, outputs: Any, targets: Any, samples: int
 
 def metrics_of(objective: Objective, counts: Counts) -> Metrics:
     """The objective's `metrics`, and the means of its `client_metrics`."""
+    if noised.is_noised(counts):
+        return noised.noised_metrics(counts, objective.schema)
+    counts = {name: value for name, value in counts.items() if name not in noised.NAMES}
     own, wrong = usable({k: v for k, v in counts.items() if not k.startswith(_MEAN)})
     found = {"loss": mean_loss(counts)} if own is None else objective.metrics(own)
     metrics: Metrics = {name: value for name, value in found.items() if name not in wrong}

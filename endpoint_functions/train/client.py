@@ -64,7 +64,8 @@ class Client:
         self.training = worker.training
         if isinstance(worker.objective, LightningSteps):
             worker.objective.note_epochs(task.round * self.training.epochs)
-        self.samples = min(len(self._train), self.training.max_samples or len(self._train))
+        rows = worker.limits.size.samples if worker.limits else len(self._train)
+        self.samples = min(rows, self.training.max_samples or rows)
         own = {group: worker.read(blob) for group, blob in assignment.groups.items()}
         self.received: dict[str, Tensors] = {**worker.received(), **own}
         self.state: dict[str, Tensors] = {

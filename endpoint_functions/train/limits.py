@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.common.errors import RefusalError
+from endpoint_functions.study.profile import Size
 from endpoint_functions.train.settings import Training
 
 
@@ -20,6 +21,8 @@ class Limits:
     groups: Tensor | None
     """A number for each training sample's patient."""
     secret: bytes = field(repr=False)
+    size: Size
+    """Of the training data as it was shown at approval, which stands for its own."""
 
     def seed(self, training: Training, *place: int) -> int:
         """Other settings give another order, so that no two runs differ by one known step."""

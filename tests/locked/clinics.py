@@ -18,9 +18,9 @@ from endpoint_functions.common.keys import read_key
 from endpoint_functions.data.description import recipe_of
 from endpoint_functions.data.survey import schema
 from endpoint_functions.locked import audit
+from endpoint_functions.locked.approvals import all_approvals, read_profile
 from endpoint_functions.locked.gate import Gate
 from endpoint_functions.site.worker import Worker
-from endpoint_functions.statistics.sources import scale_as_described
 from endpoint_functions.study.file import read_study
 from endpoint_functions.train.limits import Limits
 from endpoint_functions.wire import sealing
@@ -105,6 +105,10 @@ class Clinic:
         write(self.folder / "floors.toml", "\n".join(f"{k} = {v}" for k, v in floors.items()))
 
     @property
+    def profile(self):
+        return read_profile(self.folder, all_approvals(self.folder)[-1].profile)
+
+    @property
     def log(self):
         return audit.read(self.folder).entries
 
@@ -143,18 +147,20 @@ class Clinic:
 
 
 @contextmanager
-def stepping_as(clinics, min_count=5):
+def stepping_as(clinics):
     """Open sites on these clinics' files scale and step as the clinics do, so that runs compare."""
-    keys = {str(one.data): read_key(one.folder / "key.pem") for one in clinics}
+
+    def clinic_of(clients):
+        return next(one for one in clinics if str(one.data) == str(recipe_of(clients[0]).source))
 
     def limits(worker):
-        key = keys[str(recipe_of(worker.site.clients[0]).source)]
-        return Limits(20, None, key.agree(key.public, b"shuffle"))
+        clinic = clinic_of(worker.site.clients)
+        key = read_key(clinic.folder / "key.pem")
+        return Limits(20, None, key.agree(key.public, b"shuffle"), clinic.profile.sizes["train"])
 
     def survey(clients, objective, usual=schema.survey, **options):
-        found = usual(clients, objective, **options)
-        scale_as_described(found["summary"], clients, objective, min_count)
-        return found
+        shown = clinic_of(clients).profile.answers["survey"]["summary"]
+        return usual(clients, objective, **options) | {"summary": shown}
 
     with patch.object(Worker, "limits", property(limits)), patch.object(schema, "survey", survey):
         yield

@@ -18,8 +18,9 @@ from endpoint_functions.train.measure import Counts
 from endpoint_functions.train.optimization import Optimization
 from endpoint_functions.train.private import refusals
 from endpoint_functions.train.private.clipping import Clipper
+from endpoint_functions.train.private.failures import blank_batch, skipping_failure
 from endpoint_functions.train.private.randomness import SecretRandom
-from endpoint_functions.train.private.units import Units, rate_and_steps
+from endpoint_functions.train.private.units import Lone, Units, rate_and_steps
 from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.messages import Assignment
@@ -72,6 +73,11 @@ class PrivateClient(Client):
                 "the algorithm measures a client's training samples, which under privacy only the "
                 "noised step may read. Use an algorithm such as FedAvg"
             )
+        if self._worker.limits:
+            raise RefusalError(
+                "it would measure its held-out patients without noise. Leave out evaluate_local, "
+                "or use an algorithm such as FedAvg"
+            )
         return super().measure()
 
     def _noised_gradients(self, training: Training) -> Iterator[None]:
@@ -81,12 +87,23 @@ class PrivateClient(Client):
         worker, replica, privacy = self._worker, self._replica, self._accountant.privacy
         self._refuse_what_cannot_be_private(training)
         unit, groups = worker.unit_of(self.index)
-        units = Units(self._train, groups, self.device)
-        work = Work(unit, *rate_and_steps(len(self._train), training))
+        on_failure = worker.notice if worker.limits else None
+        units = Units(self._train, groups, self.device, on_failure)
+        # A locked site's sizes are those that it has shown, so that its true ones stay unknown.
+        rows, count = len(self._train), units.count
+        if worker.limits:
+            rows, count = worker.limits.size.samples, worker.limits.size.patients
+        work = Work(unit, *rate_and_steps(rows, training))
         noise = self._charge(work)
         form = replica.pooling_first if is_pure(worker.objective) else self.model
         replica.train(form)
         clipper = Clipper(form, worker.objective, privacy.clip, autocast(training, self.device))
+        if (
+            on_failure
+            and (blank := blank_batch(self._train, worker.objective, self.device)) is not None
+        ):
+            clipper.sum_over([Lone(blank)])
+        clipper.on_failure = on_failure
         buffers = {
             name: own.clone() for name, own in replica.current(replica.roles.buffers).items()
         }
@@ -98,7 +115,7 @@ class PrivateClient(Client):
             seed_device(self.device, secret.seed())
             clipper.sum_over(units.draw(work.rate, secret))
             # By the expected size of a batch, as its own must stay unknown.
-            secret.add_noise(clipper.total, noise * privacy.clip, 1 / (work.rate * units.count))
+            secret.add_noise(clipper.total, noise * privacy.clip, 1 / (work.rate * count))
             for name, parameter in clipper.parameters.items():
                 parameter.grad = _laid_out_like(parameter, clipper.sums[name])
             yield
@@ -117,7 +134,11 @@ class PrivateClient(Client):
         self._replica.train(self.model)
         refusals.refuse_model(self.model)
         if self.round <= 1:
-            like = to_device(self._train.take(torch.arange(1)), self.device)
+            like = None
+            with skipping_failure(
+                self._worker.notice if self._worker.limits else None, self.device
+            ):
+                like = to_device(self._train.take(torch.arange(1)), self.device)
             refusals.refuse_coupling(self.model, self._worker.objective, like)
             self._replica.train(self.model)
 

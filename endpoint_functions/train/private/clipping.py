@@ -21,6 +21,7 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.objectives import Objective, name_of
 from endpoint_functions.objectives.denominators import ClassWeightsKept
 from endpoint_functions.train.private import layerwise
+from endpoint_functions.train.private.failures import Notice, skipping_failure
 from endpoint_functions.train.private.units import Lone, Stack
 
 MOST_VALUES = 1 << 25
@@ -69,12 +70,14 @@ class Clipper:
         warnings.filterwarnings("ignore", "There is a performance drop because we have not yet")
         self._can_map, self._most_units = True, MOST_VALUES
         self._factoring: dict[object, dict[str, nn.Linear]] = {}
+        self.on_failure: Notice | None = None
+        """If it is set, a unit that fails adds nothing, and this is told why."""
 
     def sum_over(self, units: Iterable[Stack | Lone]) -> None:
         self.total.zero_()
         for part in units:
             if isinstance(part, Lone):
-                self._add(self._of_one(part.batch), {})
+                self._add_one(part.batch)
             else:
                 self._add_stack(part)
 
@@ -86,9 +89,9 @@ class Clipper:
                 found = self._of_chain(stack) or self._of_many(stack)
             except torch.OutOfMemoryError:
                 self._most_units = stack.count // 2
-            except FedspanError:
-                raise
             except Exception as error:  # if it is no matter of mapping, the loop meets it too
+                if isinstance(error, FedspanError) and not self.on_failure:
+                    raise
                 raise_if_task_is_over(error, self.total.device)
                 self._can_map = False
         if found:
@@ -98,7 +101,11 @@ class Clipper:
                 self._add_stack(half)
         else:
             for place in range(stack.count):
-                self._add(self._of_one(stack.unit(place)), {})
+                self._add_one(stack.unit(place))
+
+    def _add_one(self, batch: Any) -> None:
+        with skipping_failure(self.on_failure, self.total.device):
+            self._add(self._of_one(batch), {})
 
     @torch.no_grad()
     def _add(self, gradients: Gradients, factored: Factored) -> None:

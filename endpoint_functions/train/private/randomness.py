@@ -43,13 +43,17 @@ class SecretRandom:
         # The gaps between chosen numbers are geometric, so the work does not grow with `count`.
         parts, last = [], -1
         while last < count:
-            words = self._words(min(int(1.2 * count * rate) + 16, _BLOCK_WORDS))
-            uniform = ((words.view(np.uint64) >> 11) + 1) / 2.0**53
+            uniform = self._uniform(min(int(1.2 * count * rate) + 16, _BLOCK_WORDS))
             gaps = (np.log(uniform) / math.log1p(-rate)).astype(np.int64) + 1
             parts.append(last + gaps.cumsum())
             last = int(parts[-1][-1])
         chosen = np.concatenate(parts)
         return torch.from_numpy(chosen[chosen < count])
+
+    def laplace(self, count: int, scale: float) -> Tensor:
+        """Whole numbers, with chances in proportion to exp(-|n| / scale)."""
+        up, down = ((-scale * np.log(self._uniform(count))).astype(np.int64) for _ in range(2))
+        return torch.from_numpy(up - down)
 
     def add_noise(self, values: Tensor, deviation: float, scale: float = 1.0) -> None:
         """Add Gaussian noise to a flat tensor, and then multiply it by `scale`, in place."""
@@ -79,6 +83,10 @@ class SecretRandom:
         np.sin(angle, out=angle)
         both *= radius
         return torch.from_numpy(self._pairs[:count])
+
+    def _uniform(self, count: int) -> NDArray[np.float64]:
+        """Above 0, and up to 1."""
+        return np.asarray(((self._words(count).view(np.uint64) >> 11) + 1) / 2.0**53)
 
     def _words(self, count: int) -> NDArray[np.int64]:
         """They last until the next call."""

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from endpoint_functions.common.device import to_device
 from endpoint_functions.data import Samples
+from endpoint_functions.train.private.failures import Notice, skipping_failure
 from endpoint_functions.train.private.randomness import SecretRandom
 from endpoint_functions.train.settings import Training
 
@@ -50,9 +51,15 @@ def rate_and_steps(rows: int, training: Training) -> tuple[float, int]:
 class Units:
     """One client's samples, each by itself or with the rest of its group."""
 
-    def __init__(self, samples: Samples, groups: Tensor | None, device: torch.device) -> None:
-        """`groups` has a number for each sample."""
-        self._samples, self._device = samples.apart(), device
+    def __init__(
+        self,
+        samples: Samples,
+        groups: Tensor | None,
+        device: torch.device,
+        on_failure: Notice | None = None,
+    ) -> None:
+        """`groups` has a number for each sample. With `on_failure`, a unit may fail to load."""
+        self._samples, self._device, self._on_failure = samples.apart(), device, on_failure
         self._members: tuple[Tensor, ...] | None = None
         self.count = len(samples)
         if groups is not None:
@@ -76,6 +83,13 @@ class Units:
             alike.setdefault(len(self._members[unit]), []).append(self._members[unit])
         return [torch.stack(members) for members in alike.values()]
 
+    def _each(self, rows: Tensor) -> list[Any]:
+        batches = []
+        for own in rows:
+            with skipping_failure(self._on_failure, self._device):
+                batches.append(to_device(self._samples.take(own), self._device))
+        return batches
+
     def _read(self, rows: Tensor) -> Iterator[Stack | Lone]:
         if self._samples.resident:
             sides = self._samples.take(rows.flatten())
@@ -83,8 +97,7 @@ class Units:
             return
         # Each is read alone, as padding or mixing would let one unit change another's gradient.
         alike: dict[object, list[Any]] = {}
-        for own in rows:
-            batch = to_device(self._samples.take(own), self._device)
+        for batch in self._each(rows):
             leaves, structure = pytree.tree_flatten(batch)
             if all(isinstance(leaf, Tensor) for leaf in leaves):
                 form = str(structure), *((leaf.shape, leaf.dtype) for leaf in leaves)
