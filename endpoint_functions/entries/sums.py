@@ -12,6 +12,7 @@ from endpoint_functions.common.errors import BadReplyError
 from endpoint_functions.entries import Entry, Peers, SmallCells
 from endpoint_functions.objectives.base import Counts
 from endpoint_functions.objectives.histograms import BINS, Histograms, Integers
+from endpoint_functions.objectives.noised import VARIANCE
 from endpoint_functions.objectives.small_cells import WITHHELD, has_small, without_small_cells
 from endpoint_functions.secure.fixed_point import (
     BIN_COUNTS,
@@ -126,7 +127,7 @@ class Measured(Sums):
 
     def read(self, sent: Any) -> Counts:
         counts = super().read(sent)
-        totals = counts.get("loss"), counts.get("count")
+        totals = counts.get("loss", counts.get(VARIANCE)), counts.get("count")
         if counts and not all(isinstance(total, Tensor) and not total.ndim for total in totals):
             raise BadReplyError("its evaluation counts lack a 'loss' and a 'count'")
         return counts

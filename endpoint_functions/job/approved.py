@@ -11,6 +11,8 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from endpoint_functions.code import user_modules
@@ -28,6 +30,7 @@ from endpoint_functions.job import description
 from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.models.copies import own_copy, with_shapes
 from endpoint_functions.objectives import Objective, as_objective
+from endpoint_functions.privacy.settings import Privacy
 from endpoint_functions.study.differences import differences, refusal_of
 from endpoint_functions.study.profile import Profile
 from endpoint_functions.study.terms import FREE_TRAINING, Study, StudySite, sha256_of
@@ -116,6 +119,24 @@ def module_of(model: Any, seed: int) -> nn.Module:
         return unwrap(own_copy(model) if isinstance(model, nn.Module) else model())
 
 
+def patients_in(data: Data, objective: Objective, part: str) -> NDArray[np.int64]:
+    """A number for the patient of each sample of a part, in the order in which they are loaded."""
+    source, group = opened(data, objective), recipe_of(data).group
+    if part != "all":
+        raw = source.test if part == "test" else source.train
+        chosen = [(raw, getattr(source.parts(data), part))]
+    elif source.test is source.train:
+        chosen = [(source.train, np.sort(np.concatenate(source.parts(data))))]
+    else:
+        chosen = list(zip((source.train, source.test), source.all_rows(data), strict=True))
+    if not group:
+        return np.arange(sum(len(rows) for _, rows in chosen))
+    names = [
+        np.array(raw.column(group).names)[raw.column(group).codes[rows]] for raw, rows in chosen
+    ]
+    return np.unique(np.concatenate(names), return_inverse=True)[1]
+
+
 def _blanked(texts: list[str], shown: list[str], spelled: Callable[[str], str]) -> list[str]:
     known = set(map(spelled, shown))
     return [t if spelled(t) in known else f"\0unlisted {n}" for n, t in enumerate(texts)]
@@ -132,6 +153,10 @@ def _probes(schema: Json, profile: Profile) -> list[str]:
             deviation >= _LEAST_DEVIATION for deviation in schema["std"]
         ):
             found.append("the scaling of a column is out of range")
+        if schema["shape"] != [
+            len(schema["columns"]) + sum(map(len, schema["categories"].values()))
+        ]:
+            found.append("the size of an input does not fit its columns")
     return found
 
 
@@ -209,8 +234,9 @@ class ApprovedStudy:
         }
         setup = description.read_site(whole, lambda _: parts)
         clients, privacy = [self._data()], setup.privacy
-        if privacy and privacy.unit != "client" and recipe_of(clients[0]).group:
-            privacy = replace(privacy, unit="group")
+        if self.study.is_private:  # at a test site too, whose evaluations are noised
+            unit = "group" if recipe_of(clients[0]).group else "sample"
+            privacy = replace(Privacy.from_json(self.study.privacy or {}), unit=unit)
         return replace(setup, clients=clients, privacy=privacy)
 
     def limits(self, setup: SiteSetup, key: KeyPair) -> Limits:
@@ -257,12 +283,12 @@ class ApprovedStudy:
         """A text that was not shown keeps its place, and no sample marks it."""
         profile = self.profile
         assert profile is not None
-        if self.study.privacy:
+        if self.study.is_private:
             self._refuse(_probes(schema, profile))
         own = dict(schema)
         if "categories" in schema:
             own["categories"] = {
-                column: _blanked(texts, ["", *profile.categories.get(column, ())], category_name)
+                column: _blanked(texts, profile.categories.get(column, []), category_name)
                 for column, texts in schema["categories"].items()
             }
         if "words" in schema.get("tokenizer", ()):

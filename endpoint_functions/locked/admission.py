@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.locked.approvals import Approval
+from endpoint_functions.privacy.accountant import BudgetSpentError
 from endpoint_functions.study.differences import differences, refusal_of
 from endpoint_functions.study.terms import FREE_TRAINING, Study, StudySite, sha256_of
 from endpoint_functions.wire.messages import Json
@@ -43,7 +44,7 @@ def count_evaluation(folder: Path, approval: Approval) -> None:
     with approval.evaluation_tally(folder).open("ab", buffering=0) as tally:
         tally.write(b".")
         if tally.tell() > approval.evaluations:
-            raise RefusalError(
+            raise BudgetSpentError(
                 f"it has given the {approval.evaluations:,} evaluations that it allows without "
                 "privacy. Raise evaluate_every, and ask its operator to approve the study again"
             )
@@ -116,7 +117,8 @@ def outcome(answer: Json) -> Json:
     reply = answer.get("reply", {})
     errors = [failure["error"] for failure in reply.get("failures", ())]
     errors += [answer["error"]] if "error" in answer else []
-    refusals = [error["message"] for error in errors if error["type"] == RefusalError.__name__]
+    refused = RefusalError.__name__, BudgetSpentError.__name__
+    refusals = [error["message"] for error in errors if error["type"] in refused]
     refusals += [answer[name] for name in ("refused", "again") if name in answer]
     left = [name for name, value in answer.items() if value and name not in ("reply", "outbound")]
     left += [name for name, value in reply.items() if value and name != "entries"]

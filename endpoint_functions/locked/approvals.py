@@ -111,7 +111,7 @@ def displaced_by(approval: Approval, earlier: list[Approval]) -> list[Approval]:
         if other.state == "in force"
         and other.study.code != approval.study.code
         and other.patients == approval.patients
-        and (approval.study.privacy or other.study.privacy)
+        and (approval.study.is_private or other.study.is_private)
     ]
 
 
@@ -198,7 +198,7 @@ def _record(folder: Path, approval: Approval, action: str) -> None:
     facts: dict[str, Any] = {"who": _operator(), "asked": action, "study": study.code}
     facts |= approval.model_dump(include={"data", "patients", "fingerprint", "profile"})
     if not approval.revoked:
-        audit.append(folder, **facts, without_privacy=not study.privacy)
+        audit.append(folder, **facts, without_privacy=not study.is_private)
     store(folder / "approvals" / f"{study.code}.json", approval)
     if approval.revoked:
         audit.append(folder, **facts)

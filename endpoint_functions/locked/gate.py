@@ -8,6 +8,7 @@ import json
 import os
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -149,8 +150,6 @@ class Gate:
         # A repeated task gets the remembered reply, and never starts the work a second time.
         if is_repeat and "task" in request and not workspace.reply(request["task"]["id"]).exists():
             return {"again": "the service delivered a task twice"}
-        if request.get("task", {}).get("kind") == "evaluate" and not is_repeat:
-            admission.count_evaluation(self._folder, approval)
         site = study.site_with(self._key.public)
         assert site is not None
         code = self._folder / "code" / study.code
@@ -159,12 +158,11 @@ class Gate:
             approved=ApprovedStudy(
                 study, site, approval.data, approval.paths, code, approval.fingerprint, profile
             ),
-            min_samples=study.min_samples,
-            min_count=study.min_count,
             key=self._key,
             peers=tuple(peer.key for peer in study.sites if peer.role == "train"),
             records=anchor.anchor_of(self._folder),
             ledger=approval.ledger(self._folder),
+            count_evaluation=partial(admission.count_evaluation, self._folder, approval),
         )
         os.environ["FEDSPAN_STUDY_DATA"] = approval.data or ""
         reply = entry.handle(request, self._root, policy)

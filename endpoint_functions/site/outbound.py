@@ -13,6 +13,7 @@ from endpoint_functions.wire.messages import Json, as_json
 from endpoint_functions.wire.replies import MOST_REPLY_BYTES, Reply, overflow_blob
 
 _ONLY_IF_OPEN = {"host": "", "workspace": "", "problem": None}
+_SPACE = {"free_bytes", "freed"}
 
 
 def release(
@@ -24,6 +25,8 @@ def release(
     if workspace.policy and answer.keys() & _ONLY_IF_OPEN:
         problems = kept_back(workspace, [answer["problem"]] if answer["problem"] else [])
         answer = answer | _ONLY_IF_OPEN | {"problem": next(iter(problems), None)}
+    if workspace.policy:  # to the byte, these would show what its logs and replies hold
+        answer = answer | {name: _roughly(answer[name]) for name in answer.keys() & _SPACE}
     if has_private_errors():
         answer = _without_output(answer)
     if "reply" not in answer:
@@ -34,6 +37,12 @@ def release(
         write_json(workspace.blob(name), as_json(reply))
         reply = Reply(reply.task, blobs=[*reply.blobs, name])
     return {"reply": as_json(reply), "outbound": offer_blobs(reply.blobs)}
+
+
+def _roughly(size: int) -> int:
+    """Its first four binary digits, and nothing below a megabyte."""
+    shift = max(size.bit_length() - 4, 20)
+    return size >> shift << shift
 
 
 def _without_output(answer: Json) -> Json:

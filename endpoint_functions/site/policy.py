@@ -1,6 +1,7 @@
 """What a locked site's approved study imposes on a task."""
 
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from endpoint_functions.common.keys import KeyPair
 
 if TYPE_CHECKING:  # it needs torch, which the gate does not import for a stranger
     from endpoint_functions.job.approved import ApprovedStudy
+    from endpoint_functions.study.profile import Profile
 
 _STAYS = (
     "the text of an error stays at a locked site. Ask its operator to read it with "
@@ -28,10 +30,6 @@ class Policy:
 
     approved: "ApprovedStudy"
     """It builds the setup and the job, and refuses what differs from the study."""
-    min_samples: int
-    """The fewest distinct samples that an update may cover."""
-    min_count: int
-    """The smallest count that may be reported, other than zero."""
     key: KeyPair
     peers: tuple[str, ...]
     """The public keys of the study's training sites, in its order. This site's may be one."""
@@ -39,6 +37,17 @@ class Policy:
     """A folder for what must outlast the workspace, and no backup may restore."""
     ledger: Path
     """The privacy spent on these patients, by all runs and studies. Approving a study makes it."""
+    count_evaluation: Callable[[], None]
+    """It raises once a study without privacy has had as many as the site allows."""
+
+    @property
+    def profile(self) -> "Profile":
+        assert self.approved.profile is not None
+        return self.approved.profile
+
+    @property
+    def is_private(self) -> bool:
+        return self.approved.study.is_private
 
 
 def withheld_error(error: BaseException, workspace: Path) -> dict[str, Any]:

@@ -40,6 +40,9 @@ def run_share(workspace: Workspace, task: Task, share: int, slot: int) -> Reply 
                 raise FedspanError("a blob was lost during the task, which is no client's fault")
             with workspace.lock(task.id, task.deadline):
                 return _finish(worker, kind, share, earlier or worker.reply, mean)
+        except Exception:
+            worker.settle()  # an error may come of the noised work too
+            raise
         finally:
             worker.finish()
 
@@ -64,6 +67,7 @@ def _finish(
     found = [own if other == share else _read_share(worker, kind, other) for other in numbers]
     parts = [part for part in found if part is not None]
     if len(parts) < len(found):
+        worker.settle()
         _set_aside(shares, task, share, written(own, kind), own_mean)
         return None
     reply = _merged(parts, kind)

@@ -166,6 +166,11 @@ class Worker:
     def accountant(self) -> Accountant | None:
         return accountant_for(self.workspace, self.site, self.task)
 
+    def settle(self) -> None:
+        """Charge the privacy of the work so far, as something that came of it is about to leave."""
+        if "accountant" in vars(self) and self.accountant:
+            self.accountant.settle()
+
     @cached_property
     def limits(self) -> Limits | None:
         policy = self.workspace.policy
@@ -208,11 +213,12 @@ class Worker:
     def samples_to_measure(self, client: int, part: str) -> list[data.Samples]:
         own = self.site.clients[client - self.site.first_client]
         self._check_unchanged(own)
-        parts = load_to_measure(own, self.job.schema, self.site.objective, self.device, part)
-        return parts if self._may_measure(sum(map(len, parts))) else []
+        if not self._may_measure(part):
+            return []
+        return load_to_measure(own, self.job.schema, self.site.objective, self.device, part)
 
-    def _may_measure(self, samples: int) -> bool:
-        return self.workspace.policy is None or samples >= self.workspace.policy.min_count
+    def _may_measure(self, part: str) -> bool:
+        return self.workspace.policy is None or self.workspace.policy.profile.samples_in(part) > 0
 
     def pooled_to_measure(self, clients: tuple[int, ...], part: str) -> data.Samples | None:
         """Several clients' samples as one set, if all are resident."""
@@ -227,7 +233,7 @@ class Worker:
     def _load(self, own: data.Data) -> tuple[data.Samples, data.Samples]:
         self._check_unchanged(own)
         train, test = data.load(own, self.job.schema, self.site.objective, self.device)
-        return train, test if self._may_measure(len(test)) else OnDemand(torch.arange(0), [])
+        return train, test if self._may_measure("test") else OnDemand(torch.arange(0), [])
 
     def _check_unchanged(self, own: data.Data) -> None:
         """This worker may have opened the source long after the survey did."""

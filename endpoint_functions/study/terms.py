@@ -171,6 +171,11 @@ class Study(Closed, frozen=True):
         digits = sha256_of(self.model_dump())[:32]
         return "-".join(digits[start : start + 4] for start in range(0, 32, 4))
 
+    @property
+    def is_private(self) -> bool:
+        """Privacy by client hides whether a site took part, and has no budget for a patient."""
+        return self.privacy is not None and self.privacy.get("unit") != "client"
+
     def reads_with_code(self, site: StudySite) -> bool:
         """The objective says what to read as the target."""
         return "name" not in self.objective or any(references([*site.data.values()]))

@@ -138,25 +138,25 @@ def approve(
     given |= {} if other_patients is None else {"patients": other_patients}
     floors.refuse_weaker(study, folder)
     approvals.refuse_used_masks(folder, study, key)
-    if not study.privacy and not without_privacy:
+    if not study.is_private and not without_privacy:
         raise FedspanError(
             f"nothing is approved. {view.WITHOUT_PRIVACY} Ask for a study with "
             "`privacy = { epsilon = 3 }`. If you trust this researcher as you would with the "
             "records themselves, add --without-privacy"
         )
-    most = None if study.privacy else floors.read_floors(folder).evaluations
+    most = None if study.is_private else floors.read_floors(folder).evaluations
     approval = approvals.Approval.model_validate({"study": study, "evaluations": most, **given})
     earlier = _latest(study, known)
     if study.reads_with_code(site):
         typer.echo(view.code_of(study, earlier))
         _confirm("The data is read by this code. Run it now, to see what it makes?", yes)
     trial = tried(folder, approval, site)
+    trial.store(folder)
     shown = {"fingerprint": trial.fingerprint, "profile": trial.profile.id}
     approval = approval.model_copy(update=shown)
     typer.echo(view.prompt(folder, approval, site, trial.findings, earlier))
     reading = ", ".join([approval.data or "what its code loads", *approval.paths.values()])
     _confirm(f"Let this study run on {reading}, as site {site.name!r}?", yes)
-    trial.store(folder)
     approvals.approve(folder, approval, key, rows_moved=trial.findings.rows_moved)
     typer.echo(f"\nStudy {study.code} is approved at {endpoint}, for {reading}")
 

@@ -191,6 +191,19 @@ class RunFolder:
         if line and state.round % PAGE == 0:
             save_outline(self.path, state.round)
 
+    def amend(self, record: Json) -> None:
+        """Put this in the place of the last round's record."""
+        self.commit()
+        with (self.path / HISTORY).open("rb") as file:
+            earlier = file.read(self._history_end)[:-1].rpartition(b"\n")
+        (self.path / OUTLINE).unlink(missing_ok=True)
+        with replacing(self.path / HISTORY) as file:
+            self._history_end = file.write(
+                b"".join([*earlier[:2], json.dumps(record).encode(), b"\n"])
+            )
+            file.flush()
+            os.fsync(file.fileno())
+
     def sweep(self, in_use: Iterable[str] | None = None) -> None:
         """Remove the blobs that the checkpoint does not need.
 

@@ -1,8 +1,6 @@
 """Reading a site's data as a study would, for its operator to see before approving."""
 
-import json
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,23 +17,20 @@ from endpoint_functions.data.loading import OpenedSource
 from endpoint_functions.data.sources.fields import RawData
 from endpoint_functions.data.sources.fingerprint import key_of
 from endpoint_functions.data.splits.keys import sample_keys
-from endpoint_functions.data.survey.disclosure import names_shared_by
-from endpoint_functions.data.survey.schema import survey
 from endpoint_functions.data.tables.columns import Columns
 from endpoint_functions.data.targets.encoders import ClassEncoder
 from endpoint_functions.data.targets.fields import NamedTargets
 from endpoint_functions.job.approved import LARGEST_NUMBER, ApprovedStudy
 from endpoint_functions.locked import approvals
 from endpoint_functions.locked.approvals import Approval
-from endpoint_functions.objectives import Objective
-from endpoint_functions.study.profile import Profile, Size
+from endpoint_functions.study.profile import PARTS, Profile
 from endpoint_functions.study.terms import StudySite
+from orchestrator.studies.profile import profile_of
 from orchestrator.support.brief_errors import sentence_of
 from orchestrator.views.study import Findings
 
 Keys = NDArray[np.uint64]
 """A row for each patient: a hash of who it is, a hash of all their samples, and their part."""
-_PARTS = ("train", "validation", "test")
 
 
 @dataclass(frozen=True)
@@ -49,6 +44,7 @@ class Trial:
     findings: Findings
 
     def store(self, folder: Path) -> None:
+        """Nothing is answered from it until an approval names it."""
         if self.keys is not None:
             path = approvals.profile_path(folder, self.profile.id)
             approvals.store(path, self.profile)
@@ -68,7 +64,7 @@ def tried(folder: Path, approval: Approval, site: StudySite) -> Trial:
         data, objective = approved.data_and_objective()
         source = loading.opened(data, objective)
         keys = _keys(source, data)
-        profile, warnings = _profile(approved, data, objective, keys)
+        profile, warnings = profile_of(approved, data, objective)
         changed, moved = None, any(not one.profile for one in approvals.all_approvals(folder))
         is_new = True
         for place, (earlier, their_keys) in enumerate(_earlier(folder, approval)):
@@ -91,41 +87,9 @@ def tried(folder: Path, approval: Approval, site: StudySite) -> Trial:
         loading.forget()
 
 
-def _profile(
-    approved: ApprovedStudy, data: Data, objective: Objective, keys: Keys
-) -> tuple[Profile, list[str]]:
-    study, parts = approved.study, loading.opened(data, objective).parts(data)
-    with names_shared_by(study.min_count):
-        found = survey([data], objective, private=bool(study.privacy))
-    inputs, targets = (found["summary"].get(side, {}) for side in ("inputs", "targets"))
-    is_table = inputs.get("same", {}).get("kind of data") == "table"
-    kinds = inputs["same"]["column"] if is_table else {}
-    named = targets.get("most", {})
-    listed = [name for order in named.get("orders", ()) for name in json.loads(order)]
-    words = inputs.get("add", {}).get("words", {})
-    sizes = {
-        part: Size(samples=len(getattr(parts, part)), patients=int((keys[:, 2] == place).sum()))
-        for place, part in enumerate(_PARTS)
-    }
-    profile = Profile(
-        id=secrets.token_hex(8),
-        reading=approved.reading,
-        sizes=sizes,
-        columns={n: kinds.get(n, "text") for n in [*inputs["moments"], *inputs["most"]]}
-        if is_table
-        else {},
-        categories={name: list(own) for name, own in inputs["most"].items()} if is_table else {},
-        classes=[*listed, *named.get("names", ())],
-        words=[word for word, count in words.items() if count >= study.min_count],
-        answers={"terms": [study.min_count, bool(study.privacy)]},
-    )
-    refusals = [text for side in found["summary"].values() for text in side.get("refused", ())]
-    return profile, [*refusals, *found["guesses"]]
-
-
 def _is_alike(earlier: Profile, fresh: Profile) -> bool:
     def made_for(profile: Profile) -> object:
-        return profile.reading, profile.columns, profile.answers["terms"]
+        return profile.reading, profile.columns, profile.min_count
 
     return made_for(earlier) == made_for(fresh)
 
@@ -140,7 +104,7 @@ def _refuse_unfit(
             f"every step must cover at least {study.min_samples} patients, and it has fewer to "
             "train on. Ask for a study in which this site only evaluates"
         )
-    if not study.privacy:
+    if not study.is_private:
         return
     if (group := approved.site.data.get("group")) and len(np.unique(keys[:, 0])) < len(keys):
         raise FedspanError(
@@ -171,7 +135,7 @@ def _earlier(folder: Path, approval: Approval) -> Iterator[tuple[Profile, Keys]]
 def _keys(source: OpenedSource, data: Data) -> Keys:
     parts, group, found = source.parts(data), recipe_of(data).group, []
     in_train = _row_keys(source.train)
-    for place, part in enumerate(_PARTS):
+    for place, part in enumerate(PARTS):
         rows, raw = getattr(parts, part), source.test if part == "test" else source.train
         who = what = (in_train if raw is source.train else _row_keys(raw))[rows]
         if group:

@@ -10,7 +10,7 @@ from endpoint_functions.wire.messages import Assignment, Json, Task
 from orchestrator.results.model_building import make_job
 from orchestrator.schedules.base import TWELVE_HOURS
 from orchestrator.session.session import Session
-from orchestrator.training.evaluation import CPU, pool_counts
+from orchestrator.training.evaluation import CPU, is_noised, pool_counts
 from orchestrator.training.setup import install_job, schema_to_evaluate, send_surveys, store_weights
 from orchestrator.transport.site_errors import failure_of
 
@@ -55,7 +55,10 @@ def _evaluate(session: Session, model: Any, objective: Objective, on: str, suffi
         part = parts[site]
         task = Task(
             kind="evaluate",
-            arguments={"parts": {"validation" if part == "validation" else "test": part}},
+            arguments={
+                "parts": {"validation" if part == "validation" else "test": part},
+                "with_table": any(map(is_noised, holders)),
+            },
             groups={"model": weights.name},
             deadline=TWELVE_HOURS,
         )

@@ -85,6 +85,13 @@ class Evaluator:
             self._prefix = "validation" if "validation" in prefixes else "test"
         self.watched = f"{self._prefix}_loss" if config.patience else None
         """The key of the history that `patience` watches."""
+        self._is_noised = any(map(is_noised, self._parts))
+        if self._is_noised and config.patience and not (config.test and self._prefix == "test"):
+            raise FedspanError(
+                "patience would need many evaluations, and a private study pays for each. Leave it "
+                "out, or give test= and no validation="
+            )
+        self._asked_after = 0
 
     def _parts_at(self, site: SiteSession) -> dict[str, str]:
         """For each prefix of the history, the samples that a site measures for it."""
@@ -98,18 +105,34 @@ class Evaluator:
 
     def send(self, current: OpenRound, state: State) -> list[Exchange]:
         """Start the sites on the model that this round made, if it is one to be evaluated."""
-        if not self._config.evaluates(current.round):
+        config, is_last = self._config, current.round == self._config.rounds
+        waits = self._is_noised and config.evaluate_every == 1 and not is_last
+        if waits or not config.evaluates(current.round):
             return []
-        return self._send(current, state, is_last=current.round == self._config.rounds)
+        return self._send(current, state, is_last=is_last)
 
-    def catch_up(self, last: OpenRound, state: State) -> None:
-        """After an early stop, get the clients' own metrics that the last round would have."""
-        exchanges = self._send(last, state, is_last=True)
-        evaluation = pool_counts(self._objective, self._session.pool.totals(exchanges))
-        self.client_metrics |= evaluation.by_client
+    def catch_up(self, last: OpenRound, state: State, record: Json) -> Evaluation | None:
+        """After an early stop, measure what the last round would have, if its record lacks that."""
+        is_measured = self._asked_after == last.round or f"{self._prefix}_samples" in record
+        if (is_measured and not self.is_behind) or not self._config.evaluate_every:
+            return None
+        evaluation = self._from_sites(last, self._send(last, state, is_last=True))
+        if is_measured:  # it lacked only the clients' own metrics
+            return None
+        if self._central:
+            evaluation.metrics = self._central.metrics(state.model) | evaluation.metrics
+        return evaluation
+
+    def _spread(self, round_number: int, *, is_last: bool) -> int:
+        """A run's noised evaluations share half of the held-out patients' budget evenly."""
+        every, rounds = self._config.evaluate_every or 1, self._config.rounds
+        if every == 1:
+            return 2
+        planned = math.ceil(rounds / every)
+        return planned + (1 if is_last else planned - round_number // every + 1)
 
     def _send(self, current: OpenRound, state: State, *, is_last: bool) -> list[Exchange]:
-        exchanges, self.is_behind = [], False
+        exchanges, self.is_behind, self._asked_after = [], False, current.round
         for site, deadline in self._deadlines(current).items():
             task = current.task("evaluate", {"model": state.model}, deadline)
             parts = self._parts[site]
@@ -121,7 +144,14 @@ class Evaluator:
             # Only the latest metrics of each client are kept, and with many they cost the most.
             totals_only = len(clients) > ALWAYS_LISTED and not is_last
             self.is_behind |= totals_only and site not in self._session.pool.members
-            arguments = {"parts": parts, "totals_only": totals_only, "global_model": is_test_site}
+            arguments: Json = {
+                "parts": parts,
+                "totals_only": totals_only,
+                "global_model": is_test_site,
+            }
+            if self._is_noised:
+                spread = self._spread(current.round, is_last=is_last)
+                arguments |= {"spread": spread, "with_table": True}
             task = replace(task, arguments=arguments)
             exchanges.append(self._session.send(site, task, work))
         return exchanges
@@ -142,7 +172,10 @@ class Evaluator:
         evaluation = pool_counts(self._objective, self._session.pool.totals(exchanges))
         exchanges = list(evaluation.exchanges)
         for exchange in exchanges:
-            if not all(isinstance(error, AbsentError) for error in exchange.failures.values()):
+            if exchange.spent_clients:  # it will refuse all later ones too, and the run goes on
+                for site in self._session.pool.together_with(exchange.site):
+                    self._parts.pop(site, None)
+            elif not all(isinstance(error, AbsentError) for error in exchange.failures.values()):
                 self._erring.add(exchange.site)
         self._erring -= evaluation.by_site.keys()
         holders = {site for site in self._parts if site.survey}
@@ -182,6 +215,10 @@ class Evaluator:
         if current.round == self._config.rounds:
             return dict.fromkeys(present, session.brief_wait(deadline)) | deadlines
         return deadlines
+
+
+def is_noised(site: SiteSession) -> bool:
+    return site.spec.study is not None and site.spec.study.is_private
 
 
 def pool_counts(objective: Objective, found: Sequence[Totals]) -> Evaluation:

@@ -12,7 +12,7 @@ from orchestrator.support.formatting import counted, title
 from orchestrator.support.progress import Best, Progress, log
 from orchestrator.training.config import RunConfig
 from orchestrator.training.evaluation import Evaluator
-from orchestrator.training.record import record_of
+from orchestrator.training.record import add_evaluation, record_of
 from orchestrator.training.round import OpenRound
 from orchestrator.training.spending import Spending
 
@@ -69,8 +69,11 @@ def train_rounds(
         )
     if following:
         following.discard()
-    if evaluator.is_behind:
-        evaluator.catch_up(OpenRound(config, session, folder, state.round), state)
+    if 0 < state.round < config.rounds:
+        last, record = OpenRound(config, session, folder, state.round), progress.history[-1]
+        if (late := evaluator.catch_up(last, state, record)) and late.metrics:
+            add_evaluation(record, late)
+            folder.amend(record)
     return state.round == config.rounds
 
 

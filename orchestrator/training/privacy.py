@@ -147,13 +147,16 @@ def budget_advice(locked: bool) -> str:
     )
 
 
-def not_covered(privacy: Privacy) -> list[str]:
+def not_covered(privacy: Privacy, *, locked: bool) -> list[str]:
     """What leaves a private site without noise, and whom the guarantee does not reach."""
     beyond_the_unit = {
         "sample": "a person with several samples, who spends the budget once for each",
         "group": "a group with rows at several clients, which spends the budget at each",
         "client": "whether a client took part in a round",
     }
+    if locked and privacy.unit != "client":
+        shown = "the coarse description of its data that each site approved"
+        return [shown, "how long an answer takes", beyond_the_unit[privacy.unit]]
     return [
         "held-out samples, whose metrics, means and variances leave without noise",
         "counts and shapes of samples, and names of classes, columns and categories",

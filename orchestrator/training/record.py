@@ -40,6 +40,18 @@ def record_of(current: OpenRound, evaluation: Evaluation, *, seconds: float) -> 
     }
 
 
+def add_evaluation(record: Json, evaluation: Evaluation) -> None:
+    """One that was made after the round had its record."""
+    record |= evaluation.metrics
+    rows = {row["site"]: row for row in record["sites"]}
+    for exchange in evaluation.exchanges:
+        if (site := exchange.site).name not in rows:
+            rows[site.name] = _site_row(site, [exchange])
+        rows[site.name] |= _numbers(evaluation.by_site.get(site, {}))
+        record["events"] += itertools.islice(_events(exchange), MOST_EVENTS - len(record["events"]))
+    record["sites"] = list(rows.values())
+
+
 def _site_row(site: SiteSession, exchanges: Sequence[Exchange]) -> Json:
     """What a site's tasks cost, whether or not they counted, and the totals of those that did."""
     results: list[ClientResult] = []

@@ -103,10 +103,11 @@ class Spending:
                     self._rows[key] = row
                 if site.survey or self._rows[key]["epsilon"]:
                     self._expect_ledger(site)
+        locked = all(site.spec.public_key for site in self._session.sites)
         self._folder.describe(
             privacy=list(self._rows.values()),
             privacy_settings=self._privacy.to_json(),
-            privacy_not_covered=not_covered(self._privacy),
+            privacy_not_covered=not_covered(self._privacy, locked=locked),
             privacy_ledger=self._ledger,
         )
 

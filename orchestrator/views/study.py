@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from endpoint_functions.locked import anchor
-from endpoint_functions.locked.approvals import Approval, all_approvals, displaced_by
+from endpoint_functions.locked.approvals import Approval, all_approvals, displaced_by, profile_path
 from endpoint_functions.study import leaving
 from endpoint_functions.study.differences import between_studies
 from endpoint_functions.study.profile import Profile
@@ -28,8 +28,8 @@ _DATA_OPTIONS = {
     "source": "The data is whatever the code {} loads.",
 }
 WITHOUT_PRIVACY = (
-    "There is no differential privacy, so a dishonest researcher can draw single patients' records "
-    "out of the updates and evaluations, and even an honest one's model may reveal some."
+    "There is no differential privacy for patients, so a dishonest researcher can draw single "
+    "patients' records out of the updates and evaluations. Even an honest model may reveal some."
 )
 
 
@@ -74,7 +74,7 @@ def prompt(
         "`fedspan study show` has the whole study, and lists every field of every answer.",
     ]
     sections = {
-        "What leaves of this site's data, as it stands here": _data(site, found),
+        "What leaves of this site's data, as it stands here": _data(folder, site, found.profile),
         "The protection": _protection(study),
         "The study": terms,
         **_changes(study, earlier),
@@ -111,24 +111,13 @@ def _changes(study: Study, earlier: Study | None) -> dict[str, Iterable[str]]:
     return {f"Changes since the approval of {earlier.code}": changes}
 
 
-def _data(site: StudySite, found: Findings) -> Iterator[str]:
-    profile = found.profile
+def _data(folder: Path, site: StudySite, profile: Profile) -> Iterator[str]:
+    from orchestrator.views.profile import sentences  # `study show` does without its imports
 
-    def size(part: str) -> str:
-        own = profile.sizes[part]
-        rows = f" in {counted(own.samples, 'sample')}" if own.samples != own.patients else ""
-        return counted(own.patients, "patient") + rows
-
-    purposes = {"train": "for training", "validation": "for validation", "test": "held out"}
-    parts = [f"{size(p)} {why}" for p, why in purposes.items() if profile.sizes[p].samples]
-    yield f"It has {listed(parts)}."
+    yield from sentences(profile, trains=site.role == "train")
     if "group" not in site.data:
-        yield "The study names no column of patients, so each row must be another patient's."
-    for column in profile.columns:
-        texts = list(filter(None, profile.categories.get(column, ())))
-        yield f"{column!r}: " + (", ".join(map(repr, texts)) or profile.columns[column])
-    for title, texts in (("The classes", profile.classes), ("The words", profile.words)):
-        yield f"{title}: {', '.join(map(repr, texts))}" if texts else ""
+        yield "The study names no column of patients, so no patient may have two rows."
+    yield f"All of this is in {profile_path(folder, profile.id)}"
 
 
 def _consequences(folder: Path, approval: Approval, found: Findings) -> Iterator[str]:
@@ -152,9 +141,9 @@ def _consequences(folder: Path, approval: Approval, found: Findings) -> Iterator
     for other in known:
         if other.study.code == study.code and other.revoked:
             yield f"This study was {other.state} here on {other.revoked[:10]}."
-    if study.privacy:
+    if study.is_private:
         yield from spending(approval.ledger(folder))
-        if any(not one.study.privacy and one.patients == approval.patients for one in known):
+        if any(not one.study.is_private and one.patients == approval.patients for one in known):
             yield "A study without privacy was approved before. No budget covers what left then."
         if found.rows_moved:
             yield "Other rows may now be held out, so both budgets bear all that either has spent."
@@ -230,12 +219,11 @@ def _reading(site: StudySite) -> Iterator[str]:
 
 
 def _protection(study: Study) -> Iterator[str]:
-    if privacy := study.privacy:
-        unit = "the whole site" if privacy.get("unit") == "client" else "each patient"
+    if study.is_private and (privacy := study.privacy):
         yield (
-            f"Training is charged to the budget: epsilon {privacy['epsilon']} at "
-            f"delta {privacy.get('delta')} for {unit}, "
-            "in total over all runs and studies. Evaluations are not covered."
+            "Nothing about the data leaves but what is shown at approval, and what is charged to "
+            f"the budget: for each patient, epsilon {privacy['epsilon']} at delta "
+            f"{privacy.get('delta')} over all runs and studies. Updates and evaluations get noise."
         )
         yield (
             "Epsilon compares the data with and without one patient. For one patient in the place "
@@ -261,7 +249,7 @@ def _protection(study: Study) -> Iterator[str]:
             "All of this rests on the study's code, which runs as the site's user. It can read all "
             "that this user can, and send it. Have it read by someone who knows Python."
         )
-    yield "Errors' texts and logs stay here. The service sees the sizes and times of messages."
+    yield "Errors' texts and logs stay here. How long an answer takes can be seen."
 
 
 def _what_leaves(study: Study) -> Iterator[str]:
@@ -270,7 +258,11 @@ def _what_leaves(study: Study) -> Iterator[str]:
     replies = [kind.leaving for kind in KINDS.values() if kind.in_study(study)]
     replies += [leaving.UNDER_A_SUM] if study.secure_sum else []
     for occasion, fields in (*replies, leaving.EVERY_REPLY, *leaving.ANSWERS.values()):
-        told = (text for name, text in fields.items() if study.privacy or name not in _PRIVATE)
+        told: Iterable[str] = (
+            text for name, text in fields.items() if study.privacy or name not in _PRIVATE
+        )
+        if study.is_private and occasion == KINDS["evaluate"].occasion:
+            told = ["one small table of scores or losses, with noise, and what it gives"]
         yield f"{occasion}: {'; '.join(dict.fromkeys(told))}.".format(min_count=study.min_count)
     yield leaving.BEYOND_TABLES
 

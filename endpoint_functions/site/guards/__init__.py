@@ -4,7 +4,7 @@ from endpoint_functions.site.guards.base import Guard, LastGuard, State
 from endpoint_functions.site.guards.limits import LimitGuard
 from endpoint_functions.site.guards.masking import MaskGuard
 from endpoint_functions.site.guards.plain import LayoutGuard, PlainGuard
-from endpoint_functions.site.guards.privacy import PrivacyGuard
+from endpoint_functions.site.guards.privacy import PrivacyGuard, spent_at
 from endpoint_functions.site.kind import Kind
 from endpoint_functions.site.worker import Worker
 from endpoint_functions.wire.mean import Update
@@ -43,4 +43,9 @@ class Guards:
     def from_reply(self, reply: Reply) -> Reply:
         for guard in self._all:
             reply = guard.from_reply(reply)
+        worker, kind = self.last.worker, self.last.kind
+        if not reply.masks_used:  # or else nothing of the work leaves
+            worker.settle()
+        if "spent" in kind.fields:
+            reply.spent = spent_at(worker)
         return reply

@@ -1,4 +1,4 @@
-"""What a locked site keeps back: updates from too few samples, small cells, errors and logs."""
+"""What a locked site keeps back: changed data, small cells, errors and logs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,11 +6,9 @@ from dataclasses import replace
 from endpoint_functions.bootstrap import log_privately
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.entries import SmallCells
-from endpoint_functions.site.guards.base import Guard, State
-from endpoint_functions.site.worker import Worker
+from endpoint_functions.site.guards.base import Guard
 from endpoint_functions.site.workspace import Workspace
 from endpoint_functions.study.leaving import EVERY_REPLY
-from endpoint_functions.wire.mean import Update
 from endpoint_functions.wire.replies import Reply
 
 HAS_WARNINGS = (
@@ -28,23 +26,25 @@ class LimitGuard(Guard):
             with self.worker.timing_load():
                 policy.approved.check_data(self.worker.site)
 
-    def from_client(self, update: Update, state: State) -> Update:
-        # Privacy by client has made its size 1, so it is looked up.
-        check_size(self.worker, len(self.worker.samples(update.clients[0])[0]))
-        return update
-
     def from_reply(self, whole: Reply) -> Reply:
         worker, policy = self.worker, self.worker.workspace.policy
         assert policy is not None
         allowed = {*EVERY_REPLY.fields, *self.kind.fields}
         reply = Reply(**{name: value for name, value in vars(whole).items() if name in allowed})
-        warnings, notices = list(whole.notices), list[str]()
-        limit = SmallCells(policy.min_count, notices.append, warnings.extend)
+        profile = policy.profile
+        notices = [text for text in whole.notices if text in profile.notices]
+        warnings = [text for text in whole.notices if text not in notices]
+        limit = SmallCells(profile.min_rows, notices.append, warnings.extend)
         for name, value in whole.entries.items():
             entry = self.kind.entries[name]
             is_for_the_pool = worker.site.secure_sum and entry.is_limited_as_total
-            reply.entries[name] = value if is_for_the_pool else entry.limited(value, limit)
-        reply.notices = [*kept_back(worker.workspace, warnings), *dict.fromkeys(notices)]
+            is_as_shown = self.kind.name in profile.answers
+            reply.entries[name] = (
+                value if is_for_the_pool or is_as_shown else entry.limited(value, limit)
+            )
+        # Whether there is a warning may depend on one patient.
+        told = kept_back(worker.workspace, warnings) * (not policy.is_private)
+        reply.notices = list(dict.fromkeys([*told, *notices]))
         if not self.kind.trains:  # a client's own metrics were worked out from every cell and score
             reply.clients = [
                 replace(
@@ -53,15 +53,6 @@ class LimitGuard(Guard):
                 for own in reply.clients
             ]
         return reply
-
-
-def check_size(worker: Worker, samples: int) -> None:
-    policy = worker.workspace.policy
-    if policy and samples < policy.min_samples:
-        raise RefusalError(
-            f"an update must cover at least {policy.min_samples} different samples, and it has "
-            "fewer to train on. Make it a test site, or leave it out of the study"
-        )
 
 
 def kept_back(workspace: Workspace, warnings: Sequence[str]) -> list[str]:

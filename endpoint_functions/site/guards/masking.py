@@ -51,7 +51,7 @@ MAY_DIFFER = (
 MEANS, SCALARS, ENTRIES = "mean/", "scalar/", "entry/"
 _LEAST_OF_ITS_PLAN = 1 / 16
 """A site that trains on less of what was planned would lose too many digits of its change."""
-_IN_THE_CLEAR = ("task", "device", "threads", "loading", "training", "failures", "notices", "spent")
+_IN_THE_CLEAR = ("task", "device", "threads", "loading", "training", "failures", "notices")
 _WRITTEN_IN = "_secure sum"
 
 _hashes: LRUCache[str] = LRUCache(most_items=256)
@@ -125,7 +125,7 @@ class MaskGuard(LastGuard):
         entries, policy = self.kind.entries, self.worker.workspace.policy
         if self.task.terms is None:
             reply.entries = {name: entries[name].outline(v) for name, v in whole.entries.items()}
-            study = (list(policy.peers), policy.min_count) if policy else ()
+            study = (list(policy.peers), policy.profile.min_rows) if policy else ()
             reply.member = Member(self._record.key.public, *study)
             return reply
         blob = self.task.setup.get(WANTED)
@@ -200,6 +200,7 @@ class MaskGuard(LastGuard):
             write_stream(draft, layout, masked())
             reply.masks_used = not self._record.claim(context, covered.hexdigest())
             if not reply.masks_used:
+                self.worker.settle()
                 draft.replace(self.worker.workspace.blob(name))
                 reply.blobs = [name]
         finally:

@@ -16,7 +16,7 @@ from endpoint_functions.site.worker import Worker
 from endpoint_functions.train.private import refusals
 from endpoint_functions.train.private.randomness import SecretRandom
 from endpoint_functions.wire.mean import Update, working_dtype
-from endpoint_functions.wire.replies import Reply, Spent
+from endpoint_functions.wire.replies import Spent
 
 ONE_RELEASE = Work("client", rate=1.0, steps=1)
 """The orchestrator knows who takes part in a round, so sampling clients earns nothing."""
@@ -39,10 +39,11 @@ class PrivacyGuard(Guard):
             )
         if not all(0 <= client - site.first_client < len(site.clients) for client in task.clients):
             raise RefusalError("its task names a client that it does not have")
-        if not {*task.arguments.get("parts", {}).values()} <= {"test", "validation"}:
+        parts = [*task.arguments.get("parts", {}).values()]
+        if len(set(parts)) < len(parts) or ("all" in parts and (site.trains or len(parts) > 1)):
             raise RefusalError(
-                "a private site measures only its held-out samples, as its training samples' loss "
-                "would leave without noise. Evaluate on 'test' or 'validation'"
+                "a private site measures only its held-out samples, and each once, as its training "
+                "samples' loss has no budget. Evaluate on 'test' or 'validation'"
             )
         if kind.trains:
             refusals.refuse_training(privacy, site.training)
@@ -52,6 +53,8 @@ class PrivacyGuard(Guard):
                 _admit_by_client(worker)
 
     def from_client(self, update: Update, state: State) -> Update:
+        if state:  # a later task can build on it
+            self.worker.settle()
         if not is_by_client(self.worker):
             return update
         # A client that weighed more in the mean would need more noise. Its size travels beside it.
@@ -59,15 +62,16 @@ class PrivacyGuard(Guard):
         return replace(clipped, samples=min(size, 1), scalars={_SAMPLES: size})
 
     def from_site(self, update: Update) -> Update:
+        if not self.worker.site.secure_sum:  # whose masks may yet keep it back
+            self.worker.settle()
         return _with_noise(self.worker, update) if is_by_client(self.worker) else update
 
-    def from_reply(self, reply: Reply) -> Reply:
-        """All its charges are made by now."""
-        site, accountant = self.worker.site, self.worker.accountant
-        if accountant and "spent" in self.kind.fields:
-            every = range(site.first_client, site.first_client + len(site.clients))
-            reply.spent = [Spent(*entry) for entry in accountant.spent(self.task.clients or every)]
-        return reply
+
+def spent_at(worker: Worker) -> list[Spent]:
+    site, accountant = worker.site, worker.accountant
+    every = range(site.first_client, site.first_client + len(site.clients))
+    found = accountant.spent(worker.task.clients or every) if accountant else []
+    return [Spent(*entry) for entry in found]
 
 
 def _admit_by_client(worker: Worker) -> None:

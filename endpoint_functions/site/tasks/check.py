@@ -30,11 +30,14 @@ def check(worker: Worker, share: int) -> None:
     if worker.accountant:  # nothing was charged, so nothing that the steps made may show
         loss = None
         client_for(worker, worker.task.shares[share][0])
-    if loss is None or math.isfinite(loss):
-        _evaluate_a_batch(worker)
-    else:  # that is the news, and the weights are NaN
+    policy = worker.workspace.policy
+    is_blind = policy is not None and policy.is_private  # an error or the memory would tell
+    if loss is not None and not math.isfinite(loss):  # that is the news, and the weights are NaN
         worker.reply.entries["loss"] = loss
-    worker.reply.entries |= {"seconds": seconds, "memory": peak_memory(worker.device)}
+    elif not is_blind:
+        _evaluate_a_batch(worker)
+    memory = None if is_blind else peak_memory(worker.device)
+    worker.reply.entries |= {"seconds": seconds, "memory": memory}
     if worker.accountant:
         worker.reply.entries["privacy"] = _forecast(worker, worker.accountant)
 
@@ -44,6 +47,8 @@ def _forecast(worker: Worker, accountant: Accountant) -> Json:
     site = worker.site
     clients = range(site.first_client, site.first_client + len(site.clients))
     sizes = {client: len(worker.samples(client)[0]) for client in clients}
+    if worker.limits:
+        sizes = dict.fromkeys(clients, worker.limits.size.samples)
     smallest = min(filter(sizes.__getitem__, clients), key=sizes.__getitem__)
     work = ONE_RELEASE
     if not is_by_client(worker):

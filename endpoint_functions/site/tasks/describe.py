@@ -8,6 +8,11 @@ from endpoint_functions.study.differences import differences, refusal_of
 from endpoint_functions.study.terms import Closed, Study
 from endpoint_functions.wire.messages import Count, Json
 
+_COLUMNS = Columns(
+    "the description that was shown at approval: each column's name, mean, deviation, histogram "
+    "and categories, with no count below {min_count}. That includes the label"
+)
+
 
 class Arguments(Closed, frozen=True):
     min_count: Count
@@ -17,6 +22,11 @@ class Arguments(Closed, frozen=True):
 
 
 def describe(worker: Worker, share: int) -> None:
+    if policy := worker.workspace.policy:
+        worker.reply.entries["columns"] = _COLUMNS.read(
+            policy.profile.answers["describe"]["columns"]
+        )
+        return
     # It imports every kind of data, which a run does not need.
     from endpoint_functions.statistics.sources import gathered
 
@@ -28,11 +38,11 @@ def describe(worker: Worker, share: int) -> None:
 
 
 def _under_study(arguments: Json, study: Study) -> Json:
-    """Two tables of the same data under other limits, or of fewer rows, differ by small cells."""
+    """It has only the one that was shown at approval, which a higher limit would not hold to."""
     if arguments["min_count"] > study.min_count:
         found = differences({"min_count": study.min_count}, {"min_count": arguments["min_count"]})
         raise refusal_of(found, study.code)
-    return arguments | {"min_count": study.min_count, "most_samples": None}
+    return arguments
 
 
 KINDS = [
@@ -41,12 +51,7 @@ KINDS = [
         run=describe,
         arguments=Arguments,
         occasion="For `describe` and `check`",
-        entries={
-            "columns": Columns(
-                "each column's name, mean, deviation, histogram and categories, with no count "
-                "below {min_count}. That includes the label"
-            )
-        },
+        entries={"columns": _COLUMNS},
         opens=True,
         private_by=ANY_UNIT,
         in_secure_sum=True,

@@ -2,20 +2,27 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
 
 from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.data import Samples
 from endpoint_functions.entries.sums import Measured
+from endpoint_functions.job.approved import patients_in
 from endpoint_functions.learners import Learner
 from endpoint_functions.objectives.whole_client import metrics_of
 from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.study.profile import Profile
 from endpoint_functions.study.terms import Closed
 from endpoint_functions.train.batched.choice import pooled_training
 from endpoint_functions.train.client import Client
 from endpoint_functions.train.measure import Counts, add_counts, measure
 from endpoint_functions.train.private.choice import client_for
+from endpoint_functions.train.private.evaluation import as_counts, exact_table
 from endpoint_functions.wire.messages import Assignment
 from endpoint_functions.wire.replies import ClientResult
 
@@ -30,6 +37,10 @@ class Arguments(Closed, frozen=True):
     """Nobody wants each client's own metrics, so small clients are measured in one pass."""
     global_model: bool = False
     """The learner does not first fit the model to each client."""
+    spread: Annotated[int, Field(ge=1, le=10**6)] = 2
+    """A private locked site spends one of so many parts of its held-out patients' budget."""
+    with_table: bool = False
+    """An open site adds the table that such a site sends, so that the two can be pooled."""
 
 
 def evaluate(worker: Worker, share: int) -> None:
@@ -37,7 +48,8 @@ def evaluate(worker: Worker, share: int) -> None:
         worker.replica.arrange(channels_last=False)
     assignments, arguments = worker.task.shares[share], worker.task.arguments
     listed = len(worker.task.clients) <= MOST_CLIENTS_LISTED and not arguments.get("totals_only")
-    total = None if listed else _in_one_pass(worker, assignments)
+    is_plain = not (listed or worker.workspace.policy or arguments.get("with_table"))
+    total = _in_one_pass(worker, assignments) if is_plain else None
     if total is None:
         total = _client_by_client(worker, assignments, listed=listed)
     worker.reply.entries = {prefix: counts for prefix, counts in total.items() if counts}
@@ -50,11 +62,7 @@ def _client_by_client(
     total: ByPrefix = {prefix: {} for prefix in parts}
     for assignment in assignments:
         with worker.failing_alone(assignment.client):
-            client = _with_model(worker, assignment)
-            measured = {
-                prefix: _measure(worker, client, worker.samples_to_measure(client.index, part))
-                for prefix, part in parts.items()
-            }
+            measured = _of_client(worker, _with_model(worker, assignment))
             metrics: dict[str, float] = {}
             for prefix, counts in measured.items():
                 if counts and listed:
@@ -64,6 +72,43 @@ def _client_by_client(
             if metrics:
                 worker.reply.clients.append(ClientResult(assignment.client, metrics=metrics))
     return total
+
+
+def _of_client(worker: Worker, client: Client) -> ByPrefix:
+    asked, policy = Arguments(**worker.task.arguments), worker.workspace.policy
+    if policy and policy.is_private:
+        return _noised(worker, client, asked, policy.profile)
+    if policy:
+        policy.count_evaluation()
+    measured: ByPrefix = {}
+    for prefix, part in asked.parts.items():
+        measured[prefix] = _measure(worker, client, worker.samples_to_measure(client.index, part))
+        if asked.with_table and measured[prefix]:
+            measured[prefix] |= as_counts(worker.objective, _table(worker, client, part), None)
+    return measured
+
+
+def _noised(worker: Worker, client: Client, asked: Arguments, profile: Profile) -> ByPrefix:
+    """No patient is in two parts, so one charge pays for all. An empty part is sent as zeros."""
+    assert worker.accountant is not None
+    tables = {prefix: _table(worker, client, part) for prefix, part in asked.parts.items()}
+    sizes = {prefix: profile.samples_in(part) for prefix, part in asked.parts.items()}
+    unit, epsilon = worker.unit_of(client.index)[0], None
+    if any(sizes.values()):
+        epsilon = worker.accountant.charge_evaluation(unit, asked.spread)
+    return {
+        prefix: as_counts(worker.objective, table, epsilon if sizes[prefix] else None)
+        | {"count": torch.tensor(sizes[prefix])}
+        for prefix, table in tables.items()
+    }
+
+
+def _table(worker: Worker, client: Client, part: str) -> Tensor:
+    site, samples = worker.site, worker.samples_to_measure(client.index, part)
+    own = site.clients[client.index - site.first_client]
+    patients = torch.from_numpy(patients_in(own, site.objective, part)) if samples else None
+    model, device = client.model, client.device
+    return exact_table(model, worker.objective, samples, patients, device, worker.notice)
 
 
 def _in_one_pass(worker: Worker, assignments: Sequence[Assignment]) -> ByPrefix | None:
@@ -100,7 +145,9 @@ def _with_model(worker: Worker, assignment: Assignment) -> Client:
     with worker.timing_load():
         own = assignment if _is_personal(worker) else replace(assignment, state=None)
         client = client_for(worker, own)
-        if not worker.task.arguments.get("global_model"):
+        # A private test site has no budget for training.
+        may_train = worker.site.trains or worker.accountant is None
+        if may_train and not worker.task.arguments.get("global_model"):
             worker.learner.personalize(client)
     return client
 

@@ -7,10 +7,8 @@ from pydantic import Field
 from endpoint_functions.data.description import recipe_of
 from endpoint_functions.data.loading import opened, source_key
 from endpoint_functions.data.survey import schema
-from endpoint_functions.data.survey.disclosure import names_shared_by
 from endpoint_functions.entries import ByClient, Entry, Sizes
 from endpoint_functions.entries.summary import Summary
-from endpoint_functions.site.guards.limits import check_size
 from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
 from endpoint_functions.site.worker import Worker
 from endpoint_functions.study.leaving import SPENT
@@ -19,7 +17,7 @@ from endpoint_functions.train.distributed.ranks import count_processes
 
 _SIZES = "how many samples it has for training, validation and testing"
 _FEW_HELD_OUT = (
-    "it holds out fewer than {{min_count}} samples for {}, so those are neither counted nor "
+    "it holds out fewer than {{min_count}} patients for {}, so those are neither counted nor "
     "evaluated. Hold out a larger share"
 )
 
@@ -27,14 +25,13 @@ _FEW_HELD_OUT = (
 def survey(worker: Worker, share: int) -> None:
     if worker.site.trains:  # this refuses, before round 1, processes that the site cannot start
         count_processes(worker.training, worker.device)
+    if policy := worker.workspace.policy:
+        worker.reply.entries = dict(policy.profile.answers["survey"])
+        worker.reply.notices = list(policy.profile.notices)
+        return
     clients, objective = worker.site.clients, worker.site.objective
-    policy = worker.workspace.policy
-    with worker.timing_load(), names_shared_by(policy.min_count if policy else 1):
+    with worker.timing_load():
         found = schema.survey(clients, objective, private=worker.site.privacy is not None)
-        if policy:
-            from endpoint_functions.statistics.sources import scale_as_described  # slow to import
-
-            scale_as_described(found["summary"], clients, objective, policy.min_count)
         first_of_source = {source_key(own): n for n, own in reversed(list(enumerate(clients)))}
         found["fingerprints"] = {
             str(position): worker.fingerprint(clients[position])
@@ -44,13 +41,6 @@ def survey(worker: Worker, share: int) -> None:
             found["validation"] = [
                 len(opened(own, objective).parts(own).validation) for own in clients
             ]
-    if worker.site.trains:
-        check_size(worker, sum(found["train"]))
-    elif policy:  # a test site evaluates all its samples together, so no part of them is small
-        every = map(
-            sum, zip(found["train"], found["test"], found.pop("validation", [0]), strict=True)
-        )
-        found |= {"train": list(every), "test": [0]}
     if worker.site.pools_clients:  # one client that only trains. Each source's site has the rest
         found |= {"train": [sum(found["train"])], "test": [0], "validation": []}
         found |= {"labels": [], "guesses": [], "summary": {}}
@@ -73,11 +63,11 @@ KINDS = [
             "summary": Summary(
                 "the names and kinds of the input columns, or the size of an input; the mean and "
                 "variance of each column, channel and target, as far as `describe` shows them; "
-                "categories, classes and words that at least {min_count} samples share, and which "
+                "categories, classes and words that at least {min_count} patients share, and which "
                 "columns have others or have gaps"
             ),
-            "labels": ByClient("how many samples each class has, if each has at least {min_count}"),
-            "fingerprints": Entry("a 64-bit hash of the data, which shows if it changes"),
+            "labels": ByClient("no count of its classes"),
+            "fingerprints": Entry("a random name for the data, which shows if it changes"),
         },
         fields={"spent": SPENT},
         opens=True,

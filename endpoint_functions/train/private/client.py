@@ -29,7 +29,7 @@ from endpoint_functions.wire.messages import Assignment
 class PrivateClient(Client):
     """What a learner is handed under privacy by sample or by group.
 
-    `fit` and `gradient` charge the ledger and then work from noised gradients alone, so whatever a
+    `fit` and `gradient` reserve their cost and then work from noised gradients alone, so whatever a
     learner or an optimizer makes of them is covered too. It has no loss to report.
     """
 
@@ -125,7 +125,7 @@ class PrivateClient(Client):
     def _charge(self, work: Work) -> float:
         if self._worker.task.kind == "check":  # whose weights go nowhere
             return 1.0
-        return self._accountant.charge([self.index], work)
+        return self._accountant.reserve([self.index], work)
 
     def _refuse_what_cannot_be_private(self, training: Training) -> None:
         """A learner may have changed the training or the model since the task was admitted."""
