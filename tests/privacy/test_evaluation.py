@@ -32,7 +32,7 @@ def table_of(objective, outputs, targets, patients=None, model=None, notice=pyte
 
 @pytest.fixture(autouse=True)
 def seeded_noise(monkeypatch):
-    monkeypatch.setattr(randomness.os, "urandom", np.random.default_rng(0).bytes)
+    monkeypatch.setattr(randomness, "urandom", np.random.default_rng(0).bytes)
 
 
 @pytest.mark.parametrize("classes", [0, 2, 5])

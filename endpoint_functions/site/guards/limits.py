@@ -6,6 +6,7 @@ from dataclasses import replace
 from endpoint_functions.bootstrap import log_privately
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.entries import SmallCells
+from endpoint_functions.objectives.noised import VARIANCE
 from endpoint_functions.site.guards.base import Guard
 from endpoint_functions.site.workspace import Workspace
 from endpoint_functions.study.leaving import EVERY_REPLY
@@ -39,6 +40,8 @@ class LimitGuard(Guard):
             entry = self.kind.entries[name]
             is_for_the_pool = worker.site.secure_sum and entry.is_limited_as_total
             is_as_shown = self.kind.name in profile.answers
+            if policy.is_private and entry.is_summed and not (is_as_shown or VARIANCE in value):
+                raise RefusalError(f"under a private study, its {name!r} cannot leave without noise")
             reply.entries[name] = (
                 value if is_for_the_pool or is_as_shown else entry.limited(value, limit)
             )

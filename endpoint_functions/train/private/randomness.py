@@ -1,7 +1,7 @@
 """Batches and noise that nobody can foresee or repeat, least of all the orchestrator."""
 
 import math
-import os
+from os import urandom
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ class SecretRandom:
         # Here, because a site that trains without privacy need not have the library.
         from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-        self._stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
+        self._stream = Cipher(algorithms.AES(urandom(32)), modes.CTR(bytes(16))).encryptor()
         # Fresh memory for each block would cost as much as the arithmetic.
         self._block = np.empty(_BLOCK_WORDS + 2, np.int64)  # the cipher wants 16 bytes to spare
         self._bits = np.empty(_BLOCK_WORDS, np.int64)
