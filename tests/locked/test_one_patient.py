@@ -68,7 +68,9 @@ def every_request(clinic, algorithm, secure_sum):
         for kind in ("survey", "evaluate")
     )
     odd = [
-        with_blob(evaluation, "job", lambda job, edit=edit: changed(job, ["schema", *edit[0]], edit[1]))
+        with_blob(
+            evaluation, "job", lambda job, edit=edit: changed(job, ["schema", *edit[0]], edit[1])
+        )
         for edit in SCHEMAS
     ]
     parts = [{"test": "all"}, {"test": "test", "validation": "test"}, {"test": "validation"}]

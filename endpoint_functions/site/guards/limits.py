@@ -41,7 +41,9 @@ class LimitGuard(Guard):
             is_for_the_pool = worker.site.secure_sum and entry.is_limited_as_total
             is_as_shown = self.kind.name in profile.answers
             if policy.is_private and entry.is_summed and not (is_as_shown or VARIANCE in value):
-                raise RefusalError(f"under a private study, its {name!r} cannot leave without noise")
+                raise RefusalError(
+                    f"under a private study, its {name!r} cannot leave without noise"
+                )
             reply.entries[name] = (
                 value if is_for_the_pool or is_as_shown else entry.limited(value, limit)
             )
