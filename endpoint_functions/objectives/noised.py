@@ -27,6 +27,8 @@ _ABOVE_EVEN = (0.3, 0.8, 1.5, 2.5, 3.7, 5.0)
 EDGES = (*(-edge for edge in reversed(_ABOVE_EVEN)), 0.0, *_ABOVE_EVEN)
 """In log odds. Every further bin would bring more noise."""
 BINS = len(EDGES) + 1
+_CHANCES = np.convolve([0, *1 / (1 + np.exp(-np.array(EDGES))), 1], [0.5, 0.5], "valid")
+"""In the middle of each bin."""
 _LEAST_SIGNAL = 3.0
 """A total of fewer deviations of its noise than this is not divided by."""
 
@@ -88,8 +90,10 @@ def noised_metrics(counts: Mapping[str, Any], schema: Mapping[str, Any]) -> Metr
     metrics: Metrics = {"accuracy": accuracy, "accuracy_interval": interval}
     if name == SCORES and all(_stands_out(row, variance) for row in table):
         metrics |= _auroc(table, variance)
-    if schema.get("loss") != "hinge" and (bins := _calibration(table, variance)):
-        metrics["calibration"] = bins
+    if schema.get("loss") != "hinge":
+        metrics["calibration"] = _calibration(table, variance)
+        if name == SCORES:
+            metrics["brier"] = _share(table, np.square([_CHANCES, 1 - _CHANCES]), variance)[0]
     return metrics
 
 
@@ -122,9 +126,8 @@ def _auroc(table: Numbers, variance: float) -> Metrics:
 
 
 def _calibration(table: Numbers, variance: float) -> list[list[float]]:
-    """Bins are joined until they stand out of the noise. Each stands at its middle chance."""
-    edges = np.array([0, *1 / (1 + np.exp(-np.array(EDGES))), 1])
-    middles, starts = (edges[:-1] + edges[1:]) / 2, [0]
+    """Bins are joined until they stand out of the noise."""
+    starts = [0]
     for stop in range(1, BINS):
         if _stands_out(table[:, starts[-1] : stop], variance) and _stands_out(
             table[:, stop:], variance
@@ -132,7 +135,7 @@ def _calibration(table: Numbers, variance: float) -> list[list[float]]:
             starts.append(stop)
     bins = []
     for cells, chances in zip(
-        np.split(table, starts[1:], 1), np.split(middles, starts[1:]), strict=True
+        np.split(table, starts[1:], 1), np.split(_CHANCES, starts[1:]), strict=True
     ):
         count, chance = float(cells.sum()), np.average(chances, weights=cells.sum(0).clip(0))
         happened = min(max(float(cells[1].sum()) / count, 0), 1)

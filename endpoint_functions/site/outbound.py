@@ -40,9 +40,9 @@ def release(
 
 
 def _roughly(size: int) -> int:
-    """Its first four binary digits, and nothing below a megabyte."""
+    """Rounded up to four binary digits, and to a whole megabyte."""
     shift = max(size.bit_length() - 4, 20)
-    return size >> shift << shift
+    return -(-size >> shift) << shift
 
 
 def _without_output(answer: Json) -> Json:

@@ -44,7 +44,7 @@ GATHER_SECONDS = 5.0
 
 class _Step(ReplyModel, frozen=True):
     seconds: Seconds
-    memory: Count
+    memory: Count | None
     loss: float | None = None
     privacy: Forecast | None = None
 

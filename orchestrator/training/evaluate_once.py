@@ -10,7 +10,7 @@ from endpoint_functions.wire.messages import Assignment, Json, Task
 from orchestrator.results.model_building import make_job
 from orchestrator.schedules.base import TWELVE_HOURS
 from orchestrator.session.session import Session
-from orchestrator.training.evaluation import CPU, is_noised, pool_counts
+from orchestrator.training.evaluation import CPU, DROWNED, is_noised, pool_counts
 from orchestrator.training.setup import install_job, schema_to_evaluate, send_surveys, store_weights
 from orchestrator.transport.site_errors import failure_of
 
@@ -68,6 +68,8 @@ def _evaluate(session: Session, model: Any, objective: Objective, on: str, suffi
     session.store.keep_only(session.blobs_in_use())
     if failures := evaluation.failures:
         raise failure_of("the evaluation failed", failures)
+    if evaluation.is_drowned:
+        raise FedspanError(DROWNED)
     rows = []
     for site, metrics in evaluation.by_site.items():
         role = {"role": "test"} if site.spec.role == "test" else {}

@@ -38,6 +38,10 @@ from orchestrator.transport.site_errors import SiteError, failure_of, with_site_
 CPU = torch.device("cpu")
 ALWAYS_LISTED = 100
 """Up to this many clients of a site get their own metrics at every evaluation."""
+DROWNED = (
+    "the evaluation's noise is too large for so few held-out patients, so it gives no metric. That "
+    "needs a study with a larger holdout or epsilon, and fewer evaluations"
+)
 
 
 @dataclass
@@ -50,6 +54,12 @@ class Evaluation:
     by_client: dict[int, Json] = field(default_factory=dict)
     complete: bool = False
     """Whether all the test data was reached, so that its loss compares with another round's."""
+
+    @property
+    def is_drowned(self) -> bool:
+        """Whether noise has left no metric at all."""
+        names = [name for own in (self.metrics, *self.by_site.values()) for name in own]
+        return bool(names) and all(name.endswith("_samples") for name in names)
 
     @property
     def failures(self) -> list[SiteError]:
@@ -186,6 +196,8 @@ class Evaluator:
             if holders and (in_totals or holders) <= self._erring:
                 raise error
             log.warning("%s", error)
+        if evaluation.is_drowned:
+            log.warning("round %d: %s", current.round, DROWNED)
         self.client_metrics |= evaluation.by_client
         watched = {site for site in in_totals if self._prefix in self._parts[site]}
         failed = {exchange.site for exchange in exchanges if exchange.failures}

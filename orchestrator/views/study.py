@@ -19,6 +19,8 @@ from orchestrator.views.audit import spending
 
 WIDTH = 100
 _PRIVATE = ("spent", "entries.privacy")
+_UNBROKEN = re.compile(r"((?<!\w)'[^']{1,60}'|(from|under) \S+|missing)( \([\d, to]+\))?")
+"""A text of the data, or a bin, with its count."""
 _DATA_OPTIONS = {
     "label": "The model predicts {}. The name of a class leaves if enough samples have it.",
     "categorical": "The values of {} leave as categories, where enough samples share one.",
@@ -94,14 +96,15 @@ def _laid_out(study: Study, sections: Mapping[str, Iterable[str]]) -> Iterator[s
         sentences = list(filter(None, section))
         yield from ["", title] if sentences else []
         for sentence in sentences:
-            yield from textwrap.wrap(
-                _visible(sentence),
+            lines = textwrap.wrap(
+                _UNBROKEN.sub(lambda found: found[0].replace(" ", "\0"), _visible(sentence)),
                 WIDTH,
                 initial_indent="  - ",
                 subsequent_indent="    ",
                 break_long_words=False,
                 break_on_hyphens=False,
             )
+            yield from (line.replace("\0", " ") for line in lines)
 
 
 def _changes(study: Study, earlier: Study | None) -> dict[str, Iterable[str]]:

@@ -146,6 +146,14 @@ def test_an_approval_lasts_a_year_unless_the_study_names_a_day(clinic, monkeypat
         after(367)
 
 
+def test_a_run_goes_on_without_evaluations_once_it_has_had_all_that_the_site_allows(clinic):
+    clinic.lower_floors(evaluations=1)
+    agree_on([clinic])
+    run = locked_run(rounds=3)
+    assert ["test_samples" in record for record in run.history] == [True, False, False]
+    assert len(clinic.refusals) == 1 and "evaluations that it allows" in clinic.refusals[0]
+
+
 def test_evaluations_without_privacy_are_capped_and_each_task_is_logged_with_its_settings(clinic):
     clinic.lower_floors(evaluations=2)
     agree_on([clinic])

@@ -118,7 +118,7 @@ def test_few_held_out_samples_are_not_evaluated_or_counted(open_clinics, caplog)
     )
     assert message["request"]["task"]["arguments"]["parts"] == {"test": "test"}
     assert not replies(small, "evaluate")
-    assert "'south': it holds out fewer than 5 samples for testing" in caplog.text
+    assert "'south': it holds out fewer than 5 patients for testing" in caplog.text
     assert "'north': it holds out" not in caplog.text
 
 
@@ -161,8 +161,8 @@ def test_a_small_class_is_not_counted_and_still_trains(clinics):
     add_rows(south, *["50,200,none,2"] * 3)
     agree_on(clinics)
     assert locked_run().schema["classes"] == ["0", "1", "2"]
-    assert replies(north, "survey")[0]["entries"]["labels"]
-    assert replies(south, "survey")[0]["entries"]["labels"] == []
+    assert "2" in north.profile.classes and "2" not in south.profile.classes
+    assert [replies(one, "survey")[0]["entries"]["labels"] for one in clinics] == [[], []]
 
 
 def test_describe_under_a_higher_limit_is_refused_as_the_two_would_differ_by_small_cells(clinic):

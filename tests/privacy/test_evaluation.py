@@ -80,6 +80,8 @@ def test_with_little_noise_the_metrics_are_the_exact_ones():
     found = metrics(2, odds[:, None], labels)
     assert found["accuracy"] == pytest.approx(((odds > 0) == labels).numpy().mean(), abs=1e-4)
     assert found["auroc"] == pytest.approx(roc_auc_score(labels, odds), abs=0.005)
+    brier = (odds.sigmoid() - labels).square().mean().item()
+    assert found["brier"] == pytest.approx(brier, abs=0.003)
     large = [row for row in found["calibration"] if row[2] > 100]
     assert len(large) > 5 and all(abs(chance - happened) < 0.1 for chance, happened, _ in large)
     logits, labels = torch.randn(200, 4), torch.randint(4, (200,))

@@ -10,6 +10,7 @@ import pytest
 
 from endpoint_functions.privacy.ledger import Ledger, spent
 from endpoint_functions.site.workspace import Workspace
+from endpoint_functions.train.private.randomness import SecretRandom
 from orchestrator import Federation, FedspanError, Privacy, Run, Training
 from orchestrator.schedules import Sync
 from orchestrator.session.placement import placed
@@ -184,6 +185,51 @@ def test_a_resumed_secure_sum_pays_nothing_for_remembered_replies(round_):
         resumed(sites, privacy=Privacy(3), secure_sum=True)
     assert resumed(sites, privacy=Privacy(3), secure_sum=True).status == "finished"
     assert [account(name)["charges"] for name in "abc"] == [3, 3, 3]
+
+
+def test_work_that_is_cut_off_before_it_can_leave_costs_nothing(monkeypatch):
+    is_due = once(lambda request: is_training(request, round=2))
+
+    def dying(*_):
+        raise Killed
+
+    def script(request, run):
+        with monkeypatch.context() as patch:
+            if is_due(request):
+                patch.setattr(SecretRandom, "add_noise", dying)
+            try:
+                return run(request)
+            except Killed:
+                raise RuntimeError("the worker is gone") from None
+
+    run = resumed([scripted(script)], privacy=Privacy(epsilon=3))
+    assert (run.status, run.events[0]["kind"], account()["charges"]) == ("finished", "retry", 3)
+
+
+def test_work_whose_masks_keep_it_back_costs_nothing():
+    is_due = once(lambda request: is_training(request, round=2))
+
+    def losing(request, run):
+        answer = run(request)
+        if is_due(request):
+            forget_replies()
+            raise RuntimeError("the worker is gone")
+        return answer
+
+    run = resumed([scripted(losing), scripted(name="b")], secure_sum=True)
+    assert "new attempt" in str(run.events)
+    assert account()["charges"] == account("b")["charges"] == 4
+
+
+def test_a_run_that_its_budget_ends_is_evaluated_at_its_last_round():
+    sites = [site("a", (blobs(40), blobs(30, seed=1)))]
+    run = resumed(sites, rounds=50, evaluate_every=50, privacy=Privacy(epsilon=5, noise=2))
+    assert run.status == "stopped" and 1 < len(run.history) < 50
+    with Federation(sites) as federation:
+        loss = federation.evaluate(run.model)["test_loss"]
+    saved = Run.load("run").history
+    assert [record["test_loss"] for record in saved[-2:]] == [None, pytest.approx(loss)]
+    assert saved[-1]["sites"][0]["test_loss"] == pytest.approx(loss)
 
 
 def test_no_round_is_begun_that_a_callback_might_discard():

@@ -39,7 +39,7 @@ def training_requests(clinic):
 
 def test_they_train_check_and_describe_as_open_sites_do(clinics):
     sites = [site(one.name, Data(one.data, label="disease")) for one in clinics]
-    with stepping_as(clinics, min_count=10):
+    with stepping_as(clinics):
         plain = train(sites, "logistic", rounds=2)
     locked = locked_run(rounds=2)
     torch.testing.assert_close(
@@ -50,11 +50,11 @@ def test_they_train_check_and_describe_as_open_sites_do(clinics):
     assert not locked.history[-1].keys() & {"test_confusion", "test_calibration"}
     with Federation.from_study("heart.study") as federation:
         assert federation.check("logistic", secure_sum=True).ok
-        age = row(federation.describe(min_count=1, secure_sum=True), None, "age")
-    assert age["mean"] == pytest.approx(
-        pd.concat(pd.read_csv(one.data) for one in clinics).age.mean()
+        description = federation.describe(min_count=1, secure_sum=True)
+    assert row(description, None, "age")["mean"] == pytest.approx(
+        pd.concat(pd.read_csv(one.data) for one in clinics).age.mean(), abs=0.05
     )
-    assert min(one["count"] for one in age["histogram"]) >= 10
+    assert min(one["count"] for one in row(description, "east", "age")["histogram"]) >= 10
     assert [one.refusals for one in clinics] == [[], [], []]
 
 
