@@ -22,7 +22,7 @@ from endpoint_functions.common.seeding import seeded
 from endpoint_functions.common.values import from_json
 from endpoint_functions.common.weights import unwrap
 from endpoint_functions.data import Data
-from endpoint_functions.data.description import recipe_of, with_seeds
+from endpoint_functions.data.description import recipe_of, with_rules, with_seeds
 from endpoint_functions.data.loading import groups_of, opened
 from endpoint_functions.data.tables.encoders import category_name
 from endpoint_functions.data.targets.encoders import ClassEncoder
@@ -170,6 +170,7 @@ class ApprovedStudy:
     paths: Mapping[str, str]
     folder: Path
     """For copies of its code, by which tracebacks show their lines."""
+    rules: int | None = None
     fingerprint: str = ""
     profile: Profile | None = None
     """Of the data that was approved. Both are missing only while that is first read."""
@@ -178,7 +179,7 @@ class ApprovedStudy:
     def reading(self) -> str:
         """A hash of all that decides which rows are read, and which are held out."""
         code = self.study.files if self.study.reads_with_code(self.site) else None
-        return sha256_of([self.site.data, self.site.role, self.study.objective, code])
+        return sha256_of([self.site.data, self.site.role, self.study.objective, code, self.rules])
 
     def data_and_objective(self) -> tuple[Data, Objective]:
         """It runs the study's code only if they need it."""
@@ -300,7 +301,8 @@ class ApprovedStudy:
         options = {name: built(value) for name, value in self.site.data.items()} | dict(self.paths)
         data = data_of(options.pop("source", self.data), options)
         # Not by its client's number: with that, a request could choose which rows are held out.
-        return with_seeds([(0, [data])])[0][0]
+        clients = with_seeds([(0, [data])])[0]
+        return (with_rules(clients, self.rules) if self.rules else clients)[0]
 
     def _install_code(self) -> None:
         sources = {

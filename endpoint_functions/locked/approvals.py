@@ -35,6 +35,8 @@ class Approval(Closed, frozen=True):
     paths: dict[str, str]
     patients: Annotated[str, Field(pattern=PATIENTS)] = ""
     """The operator's name for other patients than the site's usual ones."""
+    rules: int | None = None
+    """Those by which an earlier version read the data and held rows out, if this study began then."""
     fingerprint: str = ""
     profile: str = ""
     evaluations: int | None = None

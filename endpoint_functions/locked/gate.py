@@ -156,7 +156,14 @@ class Gate:
         profile = read_profile(self._folder, approval.profile) if "task" in request else None
         policy = Policy(
             approved=ApprovedStudy(
-                study, site, approval.data, approval.paths, code, approval.fingerprint, profile
+                study,
+                site,
+                approval.data,
+                approval.paths,
+                code,
+                approval.rules,
+                approval.fingerprint,
+                profile,
             ),
             key=self._key,
             peers=tuple(peer.key for peer in study.sites if peer.role == "train"),

@@ -132,6 +132,7 @@ def approve(
     given: dict[str, Any] = {"data": None, "paths": {}, "patients": ""}
     if before:
         given = before.model_dump(include=set(given))
+        given["rules"] = 1 if before.format == 1 else before.rules  # so that its runs can go on
     if data:
         given |= {"data": _existing("--data", data), "paths": {}}
     given |= {"paths": dict(map(_named_path, path))} if path else {}

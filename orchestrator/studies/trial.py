@@ -15,8 +15,7 @@ from endpoint_functions.data import Data, loading
 from endpoint_functions.data.description import recipe_of
 from endpoint_functions.data.loading import OpenedSource
 from endpoint_functions.data.sources.fields import RawData
-from endpoint_functions.data.sources.fingerprint import key_of
-from endpoint_functions.data.splits.keys import sample_keys
+from endpoint_functions.data.splits.keys import mixed, name_keys, sample_keys
 from endpoint_functions.data.tables.columns import Columns
 from endpoint_functions.data.targets.encoders import ClassEncoder
 from endpoint_functions.data.targets.fields import NamedTargets
@@ -56,9 +55,8 @@ def tried(folder: Path, approval: Approval, site: StudySite) -> Trial:
     """It runs the study's code, if the data is read by that."""
     study = approval.study
     os.environ["FEDSPAN_STUDY_DATA"] = approval.data or ""
-    approved = ApprovedStudy(
-        study, site, approval.data, approval.paths, folder / "code" / study.code
-    )
+    code = folder / "code" / study.code
+    approved = ApprovedStudy(study, site, approval.data, approval.paths, code, approval.rules)
     loading.forget()
     try:
         data, objective = approved.data_and_objective()
@@ -139,9 +137,7 @@ def _keys(source: OpenedSource, data: Data) -> Keys:
         rows, raw = getattr(parts, part), source.test if part == "test" else source.train
         who = what = (in_train if raw is source.train else _row_keys(raw))[rows]
         if group:
-            column = raw.column(group)
-            names = np.fromiter(map(key_of, column.names), np.uint64)
-            who, whose = np.unique(names[column.codes[rows]], return_inverse=True)
+            who, whose = np.unique(name_keys(raw.column(group))[rows], return_inverse=True)
             samples, what = what, np.zeros_like(who)
             np.add.at(what, whose, samples)
         found.append(np.column_stack([who, what, np.full_like(who, place)]))
@@ -149,7 +145,17 @@ def _keys(source: OpenedSource, data: Data) -> Keys:
 
 
 def _row_keys(raw: RawData) -> NDArray[np.uint64]:
-    return sample_keys(raw, None)
+    """Of a table, by what the study reads: an ignored column may change in every export."""
+    if not isinstance(raw.inputs, Columns):
+        return sample_keys(raw, None)
+    rows = raw.inputs.read(np.arange(len(raw)))
+    numbers = np.column_stack([rows.numbers, getattr(raw.targets, "values", rows.numbers[:, :0])])
+    texts = [*map(rows.categories.get, sorted(rows.categories)), raw.labels]
+    columns = [*np.nan_to_num(numbers, nan=np.inf).view(np.uint64).T]
+    keys = np.zeros(len(raw), np.uint64)
+    for column in [*columns, *(name_keys(own) for own in texts if own is not None)]:
+        keys = mixed(keys ^ column, 1)
+    return keys
 
 
 def _changed(before: Keys, after: Keys) -> int:

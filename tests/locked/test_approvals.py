@@ -303,7 +303,7 @@ def test_an_approval_of_0_2_waits_for_one_confirmation_and_keeps_what_was_spent(
     (masks,) = (path for path in (clinics[0].folder / "masks").iterdir() if not path.suffix)
     used = masks.read_bytes()
     options = {"rounds": 4, "secure_sum": True, "out": "locked-run", "resume": True}
-    options |= {"privacy": Privacy(3), "accept_changes": True}
+    options |= {"privacy": Privacy(3)}
     with pytest.raises(
         FedspanError, match=f"confirm it, with `fedspan study approve {old.study.code}"
     ):

@@ -48,7 +48,7 @@ def admit_one(clinic, part):
     for age in range(97, 997):
         clinic.data.write_text(f"{before}{age},1e6,Fabry,1\n")
         loading.forget()
-        own = Data(clinic.data, label="disease", validation=0.1).fold(0)
+        own = Data(clinic.data, label="disease", validation=0.1)
         rows = getattr(loading.opened(own, as_objective("classification")).parts(own), part)
         if before.count("\n") - 1 in rows:
             return
@@ -113,7 +113,7 @@ def test_two_tables_that_differ_by_one_patient_give_the_same_answers_but_for_the
 ):
     north, home = clinics[0], clinics[0].folder.parents[1]
     terms = f"{PRIVATE}\nsecure_sum = {json.dumps(secure_sum)}"
-    agree_on(clinics, terms, 'label = "disease", fold = 0, validation = 0.1')
+    agree_on(clinics, terms, 'label = "disease", validation = 0.1')
     shutil.copytree(home, "unspent")
 
     def start_again():

@@ -257,7 +257,7 @@ def test_at_a_locked_site_the_budget_is_the_datas(clinic):  # noqa: F811
     agree_on([clinic], 'model = "logistic"\nprivacy = { epsilon = 3 }')
     assert 2 < run(3).privacy[0]["epsilon"] <= 3
     [path] = clinic.folder.glob("ledgers/*.jsonl")
-    assert [(row["runs"], row["charges"]) for row in spent(path)] == [(3, 10)]
+    assert [(row["runs"], row["charges"]) for row in spent(path)] == [(3, 10), (3, 3)]
     assert "epsilon" in fedspan("study", "audit", "--endpoint", clinic.name)
     path.unlink()
     with pytest.raises(FedspanError, match=r"ledger.* is missing"):
@@ -266,12 +266,12 @@ def test_at_a_locked_site_the_budget_is_the_datas(clinic):  # noqa: F811
 
 
 def test_no_request_chooses_which_rows_a_locked_site_holds_out(clinic, monkeypatch):  # noqa: F811
-    """Or any training sample could be measured without noise."""
+    """Or a patient could spend both budgets. Without privacy, the loss shows which rows it is."""
     write("shuffling.py", "def prepare(table):\n    return table.sample(frac=1)\n")
     data = 'label = "disease", prepare = "shuffling.py:prepare"'
-    agree_on([clinic], 'model = "logistic"\nprivacy = { epsilon = 3 }', data)
+    agree_on([clinic], data=data)
     with Federation.from_study("heart.study") as federation:
-        run = federation.train("logistic", rounds=1, privacy=Privacy(3))
+        run = federation.train("logistic", rounds=1)
         before = [{"name": "other", "index": 0, "first_client": 0, "clients": 7}]
         monkeypatch.setattr(temporary_session, "placed", lambda sites: placed(sites, before))
         renumbered = federation.evaluate(run)
