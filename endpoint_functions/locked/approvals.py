@@ -36,7 +36,7 @@ class Approval(Closed, frozen=True):
     patients: Annotated[str, Field(pattern=PATIENTS)] = ""
     """The operator's name for other patients than the site's usual ones."""
     rules: int | None = None
-    """Those by which an earlier version read the data and held rows out, if this study began then."""
+    """Those by which 0.2 read the data and held rows out, if this study began then."""
     fingerprint: str = ""
     profile: str = ""
     evaluations: int | None = None

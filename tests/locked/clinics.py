@@ -15,11 +15,13 @@ from typer.testing import CliRunner
 from endpoint_functions.code import user_modules
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.keys import read_key
+from endpoint_functions.data import Data, loading
 from endpoint_functions.data.description import recipe_of
 from endpoint_functions.data.survey import schema
 from endpoint_functions.locked import audit
 from endpoint_functions.locked.approvals import all_approvals, read_profile
 from endpoint_functions.locked.gate import Gate
+from endpoint_functions.objectives import as_objective
 from endpoint_functions.site.worker import Worker
 from endpoint_functions.study.file import read_study
 from endpoint_functions.train.limits import Limits
@@ -107,6 +109,12 @@ class Clinic:
     @property
     def profile(self):
         return read_profile(self.folder, all_approvals(self.folder)[-1].profile)
+
+    def samples(self, part):
+        """How many of its table's rows fall into that part, as an open site divides them."""
+        own = Data(self.data, label="disease")
+        loading.forget()
+        return len(getattr(loading.opened(own, as_objective("classification")).parts(own), part))
 
     @property
     def log(self):

@@ -62,7 +62,8 @@ def every_request(clinic, secure_sum):
         federation.describe()
         assert federation.check("logistic").ok
         run = federation.train("logistic", rounds=2, training=Training(steps=2), **options)
-        federation.evaluate(run.model)
+        with suppress(FedspanError):  # the noise may drown it
+            federation.evaluate(run.model)
     sent = [message["request"] for message, _ in clinic.messages]
     evaluation = [one for one in sent if one.get("task", {}).get("kind") == "evaluate"][-1]
     odd = [

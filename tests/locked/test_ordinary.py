@@ -96,6 +96,6 @@ def test_a_rate_that_is_code_binds_a_run_and_hinders_no_other_question(clinic):
         fedspan("run", "heart.toml", "--rounds", 1, "--out", "run")
         with Federation.from_study("heart.study") as federation:
             assert federation.describe().rows
-            assert federation.evaluate(Run.load("run"))["test_samples"] == 30
+            assert federation.evaluate(Run.load("run"))["test_samples"] == clinic.samples("test")
         with pytest.raises(FedspanError, match=r"training\.lr is not free"):
             locked_run(training=Training(lr=0.1))

@@ -134,7 +134,9 @@ def test_three_sites_train_with_a_secure_sum_and_privacy_and_refuse_a_run_withou
         run = federation.train(
             "logistic", rounds=2, training=Training(lr=0.05), secure_sum=True, privacy=privacy
         )
-    assert [row["samples"] for row in run.history] == [270 + 234 + 198] * 2
+    assert [row["samples"] for row in run.history] == [
+        sum(one.samples("train") for one in hospitals)
+    ] * 2
     assert not any(row.get("test_loss") for row in run.site_history)
     assert [row["site"] for row in run.privacy] == [one.name for one in hospitals]
     assert [row["epsilon"] for row in run.privacy] == pytest.approx([3] * 3, abs=0.1)

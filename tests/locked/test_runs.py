@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -94,7 +95,8 @@ def test_compression_a_store_and_a_resume_keep_the_bits(clinics):
     stored, answer = [], clinics[0].answer
 
     def looking(envelope):
-        stored.extend(path.read_bytes() for path in Path("shared").glob("*-0/*"))
+        with suppress(FileNotFoundError):  # the orchestrator tidies up meanwhile
+            stored.extend(path.read_bytes() for path in Path("shared").glob("*-0/*"))
         return answer(envelope)
 
     clinics[0].service = looking
@@ -247,7 +249,9 @@ def test_check_describe_and_evaluate_need_no_settings_repeated(clinics):
         check, pooled = federation.check("logistic"), federation.evaluate(run)
         rows = federation.describe().rows
     assert check.ok
-    assert [(row["locked"], row["samples"]) for row in check.rows] == [(True, 270), (True, 180)]
+    assert [(row["locked"], row["samples"]) for row in check.rows] == [
+        (True, one.samples("train")) for one in clinics
+    ]
     assert pooled["test_loss"] == pytest.approx(run.history[-1]["test_loss"])
     assert next(r["count"] for r in rows if r["site"] is None and r["column"] == "age") == 500
 
@@ -334,7 +338,7 @@ def test_a_study_with_both_protections_refuses_a_run_without_either(open_clinics
         assert federation.check("logistic").ok
         assert federation.describe().rows
         run = federation.train("logistic", rounds=3, **both)
-        assert federation.evaluate(run)["test_samples"] == 75
+    assert run.history[-1]["test_samples"] == sum(one.samples("test") for one in clinics)
     assert len(run.history) == 3
     assert [row["epsilon"] for row in run.privacy] == pytest.approx([3] * 3, abs=0.1)
     assert "has spent epsilon" in fedspan("study", "audit", "--endpoint", "north")

@@ -16,6 +16,7 @@ from tests.describe.tables import row
 from tests.helpers import site, train
 from tests.locked.clinics import agree_on, stepping_as
 from tests.locked.conftest import open_clinics  # noqa: F401
+from tests.locked.test_limits import add_rows
 
 pytestmark = pytest.mark.slow
 
@@ -89,8 +90,7 @@ def test_the_record_of_masks_outlasts_the_workspace(clinics):
         return answer["reply"]
 
     assert len(round_1_again("same")["blobs"]) == 1
-    table = pd.read_csv(north.data)
-    table.assign(chol=table.chol + 1).to_csv(north.data, index=False)
+    add_rows(north, *[f"50,{200 + n},none,1" for n in range(5)])
     north.approve()
     refused = round_1_again("other")
     assert (refused["blobs"], refused["masks_used"]) == ([], True)
