@@ -43,10 +43,17 @@ def brings_steps(model: object) -> bool:
     return package_of(kind) is not None and defines(kind, "training_step")
 
 
-def refuse_what_cannot_run(model: nn.Module) -> None:
-    kind = type(model)
+def _refuse_other_modules(model: nn.Module) -> None:
     if not brings_steps(model):
-        raise FedspanError(f"{kind.__name__} is not a LightningModule with a training_step")
+        raise FedspanError(f"{type(model).__name__} is not a LightningModule with a training_step")
+
+
+def refuse_what_cannot_run(model: nn.Module, *, compiles: bool) -> None:
+    """The orchestrator asks before round 1, and each site again."""
+    kind = type(model)
+    _refuse_other_modules(model)
+    if compiles:
+        raise FedspanError("compile does not reach a training_step. Leave it out")
     if not model.automatic_optimization:
         raise FedspanError(
             f"{kind.__name__} optimizes manually, which an algorithm cannot follow. Set "
@@ -81,7 +88,7 @@ class LightningSteps(Objective):
 
     def measure_pass(self, model: Any, batches: Iterable[tuple[Any, int]]) -> dict[str, Tensor]:
         """One validation epoch. Each logged name has a sum and a weight."""
-        refuse_what_cannot_run(model)
+        _refuse_other_modules(model)
         evaluation = _Evaluation(model, batches)
         logged, count = evaluation.run(self._epoch), torch.tensor(evaluation.count)
         if "samples" in logged:
@@ -114,8 +121,9 @@ class _Evaluation(Session):
         model, kind = self.model, type(self.model)
         validates = defines(kind, "validation_step")
         only_tests = defines(kind, "test_step") and not validates
-        missing = {} if validates or only_tests else {"validation_step": nothing}
-        with self.running(plugins=[]) as trainer, replacing(model, **missing):
+        idle = ["configure_callbacks", "configure_model"]
+        idle += [] if validates or only_tests else ["validation_step"]
+        with self.running(plugins=[]) as trainer, replacing(model, **dict.fromkeys(idle, nothing)):
             trainer.fit_loop.epoch_progress.current.completed = epoch
             # Only the end of the batches tells their number.
             loader = Loader(self._counted, sys.maxsize)

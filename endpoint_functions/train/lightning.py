@@ -69,9 +69,7 @@ class LightningOptimization(Optimization):
     ) -> Fit:
         """A step has at most so many `parts`. `average` shares gradients between processes."""
         worker, replica = self.worker, self.worker.replica
-        refuse_what_cannot_run(replica.model)
-        if self.training.compile:
-            raise FedspanError("compile does not reach a training_step. Leave it out")
+        refuse_what_cannot_run(replica.model, compiles=self.training.compile)
         if worker.task.round <= 1 and loads_data(type(replica.model)):
             worker.notice(
                 "the site's data is used, so the LightningModule's prepare_data, setup and "

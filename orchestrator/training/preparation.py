@@ -14,6 +14,7 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import digest
 from endpoint_functions.data.loading import forget, opened
 from endpoint_functions.job.parts import Job
+from endpoint_functions.objectives.lightning import LightningSteps, refuse_what_cannot_run
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.roles import TensorRoles
 from endpoint_functions.wire.tensors import Tensors
@@ -113,6 +114,9 @@ def prepare(
     job = suited_job(config.privacy, config.model, schema, make)
     job = with_base_by_name(job, objective, folder.info if folder.state else None)
     _check_roles(job.roles, config)
+    for site in session.sites if isinstance(objective, LightningSteps) else ():
+        if not site.training.loop:
+            refuse_what_cannot_run(job.model, compiles=site.training.compile)
     whole = algorithm.has_global_model and not job.roles.kept
     found = {
         "settings": settings,

@@ -322,5 +322,31 @@ def on_plateau(module):
     ],
 )
 def test_what_cannot_be_honoured_is_refused(Bare, members, message):
-    with pytest.raises(FedspanError, match=message):
+    with pytest.raises(FedspanError, match=message) as error:
         train([site("a", TRAIN)], type("Odd", (Bare,), members)())
+    shows_only_at_work = members.keys() & {"configure_optimizers", "training_step"}
+    assert shows_only_at_work or "round 1" not in str(error.value)
+
+
+def test_any_module_can_be_evaluated(Bare):
+    members = {"automatic_optimization": False, "configure_callbacks": lambda self: 1 / 0}
+    module = type("Manual", (Bare,), members)()
+    with Federation([site("a", (TRAIN, TEST))]) as federation:
+        found = federation.evaluate(module)["test_loss"]
+    inputs, labels = TEST.tensors
+    assert found == pytest.approx(2 * F.cross_entropy(module(inputs), labels).item(), rel=1e-5)
+
+
+def test_micro_batches_take_the_steps_of_whole_ones(Bare):
+    class Tight(Bare):
+        def training_step(self, batch):
+            if len(batch[0]) > 4:
+                raise torch.OutOfMemoryError
+            return super().training_step(batch)
+
+    training = Training(batch_size=14, steps=6)  # an epoch ends in a batch of two
+    whole, cut = (
+        train([site("a", TRAIN)], kind(), rounds=2, training=training) for kind in (Bare, Tight)
+    )
+    torch.testing.assert_close(cut.model.state_dict(), whole.model.state_dict())
+    assert cut.history[1]["train_loss"] == pytest.approx(whole.history[1]["train_loss"], rel=1e-5)

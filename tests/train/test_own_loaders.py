@@ -192,3 +192,22 @@ def test_collate_fn_is_found_through_wrappers(make):
 def test_what_cannot_be_honoured_is_refused(data, message):
     with pytest.raises(FedspanError, match=message):
         watch(data)
+
+
+@pytest.mark.slow
+def test_a_bare_monai_dataset_is_collated_as_its_loader_does():
+    monai = pytest.importorskip("monai")
+
+    class Same(Objective):
+        def loss(self, model, batch):
+            return (model(batch["image"]) - batch["label"]).square().mean()
+
+    volumes = [{"image": torch.rand(1, 4, 4), "label": torch.rand(1, 4, 4)} for _ in range(6)]
+    crops = monai.transforms.RandSpatialCropSamplesd(["image", "label"], (4, 4), num_samples=3)
+    dataset, model = monai.data.Dataset(volumes, crops), torch.nn.Conv2d(1, 1, 1)
+    options = {"objective": Same(), "training": Training(shuffle=False, batch_size=2)}
+    bare = train([site("a", dataset)], model, **options)
+    loaded = train(
+        [site("a", lambda: monai.data.DataLoader(dataset, batch_size=2))], model, objective=Same()
+    )
+    torch.testing.assert_close(bare.model.state_dict(), loaded.model.state_dict())

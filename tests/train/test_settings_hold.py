@@ -1,12 +1,13 @@
 """A setting is used, or refused before any site is asked."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from orchestrator import FedspanError, Training
+from orchestrator import Data, FedspanError, Privacy, Training
 from orchestrator.algorithms import FedNova, FedSGD, Scaffold
 from tests.faults import Scripted
 from tests.helpers import blobs, site, small_net, train
@@ -77,3 +78,23 @@ def test_a_resume_goes_on_along_the_new_schedule(kind, before, after, keep):
         optimizer.step()
         scheduler.step()
     assert found == pytest.approx(expected[6:])
+
+
+@pytest.mark.parametrize("secure_sum", [False, True])
+def test_under_privacy_a_gap_is_filled_with_a_mean_or_refused(secure_sum):
+    rows = [f"{'' if n % 5 == 0 else 50 + n % 21},{n % 2}" for n in range(200)]
+    Path("ages.csv").write_text("\n".join(["age,label", *rows]))
+
+    def fill(**options):
+        sites = [
+            site(f"s{n}", Data("ages.csv", missing="mean", normalize=False, **{"holdout": 0} | own))
+            for n, own in enumerate(
+                [options, *[{k: v for k, v in options.items() if k == "scale"}] * 2]
+            )
+        ]
+        return train(sites, "logistic", privacy=Privacy(3), secure_sum=secure_sum).schema["fill"]
+
+    with pytest.raises(FedspanError, match=r"a missing 'age'.*scale="):
+        fill()
+    assert fill(scale={"age": [58, 6]}) == [58]
+    assert fill(holdout=0.5) == [pytest.approx(60, abs=3)]

@@ -1,5 +1,6 @@
 """What a user's Dataset brings besides samples, found through torch's wrappers."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,10 @@ def collate_of(dataset: Any) -> Collate | None:
     own: Collate | None = getattr(dataset, "collate_fn", None)
     if own is not None:
         return own
+    monai = sys.modules.get("monai.data")
+    if monai and isinstance(dataset, monai.Dataset):  # a sample may be a list of crops
+        as_its_loader: Collate = monai.list_data_collate
+        return as_its_loader
     found = [collate_of(part) for part in _wrapped(dataset)]
     if not any(found):
         return None

@@ -8,13 +8,13 @@ import numpy as np
 
 from endpoint_functions.common.errors import BadReplyError, FedspanError
 from endpoint_functions.common.text import printable
-from endpoint_functions.data.description import Data
+from endpoint_functions.data.description import Data, recipe_of
 from endpoint_functions.data.loading import OpenedSource, opened, source_key
 from endpoint_functions.data.preprocessor import Json, encoder_type
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.fields import RawData
 from endpoint_functions.data.survey.disclosure import withhold_small_moments
-from endpoint_functions.data.survey.summaries import DisagreementError, merge
+from endpoint_functions.data.survey.summaries import UNFILLED, DisagreementError, merge
 from endpoint_functions.objectives import Objective
 
 MOST_CLIENTS_LISTED = 1000
@@ -136,6 +136,10 @@ def _use_held_out_moments(summaries: Json, source: OpenedSource, clients: Sequen
         summary["moments"] = {name: found.get(name, [0, 0.0, 0.0]) for name in summary["moments"]}
         if scales and not len(rows):
             summary.setdefault("withheld", {})[UNSCALED] = 1
+        fills = side == "inputs" and recipe_of(clients[0]).options.get("missing")
+        unknown = {name for name, (count, *_) in summary["moments"].items() if not count}
+        if fills and unknown - {*same.get("scale", ())}:
+            summary.setdefault("withheld", {})[UNFILLED] = 1
 
 
 def _summarize_test(source: RawData) -> Json:

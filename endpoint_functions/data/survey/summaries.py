@@ -21,6 +21,11 @@ from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
 
+UNFILLED = (
+    "under privacy, a missing number is filled with the mean of the held-out samples, and this "
+    "site has none to give for some column"
+)
+
 
 class DisagreementError(FedspanError):
     """Two summaries differ in something that must be the same."""

@@ -21,7 +21,7 @@ from endpoint_functions.data.sources.names import (
     class_name,
     normalize_name,
 )
-from endpoint_functions.data.survey.summaries import scaling
+from endpoint_functions.data.survey.summaries import UNFILLED, scaling
 from endpoint_functions.data.tables.cells import is_missing, text
 
 
@@ -63,6 +63,14 @@ class TableEncoder(Encoder):
         for name, (centre, deviation) in total["same"].get("scale", {}).items():
             place = columns.index(name)
             mean[place], std[place], fill[place] = float(centre), float(deviation), float(centre)
+        for name, (count, *_) in zip(columns, triples, strict=True):
+            is_known = count or name in total["same"].get("scale", ())
+            if not is_known and UNFILLED in total.get("withheld", ()):
+                raise FedspanError(
+                    f"under privacy, a missing {printable(name)!r} is filled with the mean of the "
+                    "held-out samples, and no site has one. Give a holdout, or the column's known "
+                    "mean and deviation with Data(scale=...)."
+                )
         categories = {}
         for name in texts:
             values = total["most"][name]
