@@ -25,7 +25,8 @@ from typing import Any
 
 PACKAGE = "endpoint_functions"
 LIBRARIES = ("torch", "numpy", "safetensors", "zstandard", "cloudpickle", "pydantic")
-SOMETIMES = ("cryptography", "pyarrow")  # for a secure sum, and for tables
+# For a secure sum, tables and images, each with its name for pip.
+SOMETIMES = {name: name for name in ("cryptography", "pyarrow", "torchvision")} | {"PIL": "pillow"}
 OLDEST_TORCH = (2, 6)
 LONGEST_MESSAGE, LONGEST_TRACEBACK = 4_000, 20_000
 
@@ -75,7 +76,7 @@ def _advice(error: BaseException, workspace: Path) -> str | None:
         return str(error)
     if isinstance(error, ModuleNotFoundError) and error.name in (*LIBRARIES, *SOMETIMES):
         missing = [name for name in LIBRARIES if name == error.name or not _installed(name)]
-        missing += [name for name in SOMETIMES if name == error.name]
+        missing += [package for name, package in SOMETIMES.items() if name == error.name]
         return (
             f"the worker's Python ({sys.executable}) has no {missing[0]}. At the site, run "
             f"`{sys.executable} -m pip install {' '.join(missing)}`, or start the workers "

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from orchestrator.storage.liveness import folder_lock
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.connecting import open_channel
 from orchestrator.transport.site_spec import SiteSpec
+from orchestrator.transport.ssh.login import LOGINS
 
 
 class _Cleared(ReplyModel, frozen=True):
@@ -79,7 +81,7 @@ def clean_sites(folder: Path, timeout: float) -> Iterator[tuple[str, int | Fedsp
 
 
 def _reconnect(facts: Json, run: str, stack: ExitStack) -> tuple[SiteSpec, Channel]:
-    """A site without an endpoint is cleaned from this process, if its workspace is in reach."""
+    """A site without an endpoint or a login is cleaned by this process, if that can reach it."""
     spec = SiteSpec(
         name=facts["name"],
         index=facts["index"],
@@ -93,7 +95,9 @@ def _reconnect(facts: Json, run: str, stack: ExitStack) -> tuple[SiteSpec, Chann
         store=facts.get("store"),
     )
     try:
-        if not spec.endpoint_id:
+        if facts.get("login") in LOGINS.names():
+            spec = replace(spec, login=LOGINS.read(facts["login"]), executor=None)
+        elif not spec.endpoint_id:
             _check_in_reach(facts, run)
         return spec, stack.enter_context(closing(open_channel(spec, pool_size=0)))
     except FedspanError as error:
@@ -105,7 +109,7 @@ def _reconnect(facts: Json, run: str, stack: ExitStack) -> tuple[SiteSpec, Chann
 def _check_in_reach(facts: Json, run: str) -> None:
     left = Workspace(workspace_path(facts["workspace"]).expanduser(), run).folder
     host = facts.get("host", platform.node() if facts["local"] else "the machine of its workers")
-    if not (left.exists() or host == platform.node()):
+    if facts.get("login") or not (left.exists() or host == platform.node()):
         raise FedspanError(f"it cannot be reached from here. On {host}, remove {left} if it exists")
 
 

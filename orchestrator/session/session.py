@@ -334,6 +334,8 @@ class Session:
                 # Every task starts as queued, but only a site that has not answered is in a queue.
                 state = "receiving" if stats.state == "queued" and site.hello else stats.state
                 site.status.follow(state, stats.retries, exchange.task.kind)
+                if (note := site.transport.queue_note()) is not None:
+                    site.status.state, site.status.note = "queued", note or site.status.note
             elif site.status.state != "failed":
                 site.status.state = "queued" if site.maybe_busy and not site.hello else "done"
 
