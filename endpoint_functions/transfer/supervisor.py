@@ -32,6 +32,7 @@ BEAT_SECONDS, SILENT_BEATS = 5.0, 9
 LARGEST_FRAME = 32 << 20
 _HEADER = struct.Struct("!3sBQI")
 _MAGIC = b"\xfeds"
+_GARBLED = "something else there writes to the connection, such as a launcher that labels lines"
 _WORKER = (
     "import sys; from multiprocessing.connection import Connection; "
     "line = Connection(int(sys.argv.pop())); setup = line.recv(); names = {'__name__': 'worker'}; "
@@ -116,7 +117,7 @@ class Link:
         while len(header := self.reader.read(_HEADER.size)) == _HEADER.size:
             magic, kind, number, size = _HEADER.unpack(header)
             if magic != _MAGIC or kind > max(Kind):
-                raise BrokenLinkError("something else there writes to the connection")
+                raise BrokenLinkError(_GARBLED)
             if size > LARGEST_FRAME:
                 raise BrokenLinkError(f"it sent {size:,} bytes at once, past {LARGEST_FRAME:,}")
             about = self.reader.readline(size)
@@ -124,7 +125,7 @@ class Link:
             if not end:
                 return
             if end != b"\n":
-                raise BrokenLinkError("something else there writes to the connection")
+                raise BrokenLinkError(_GARBLED)
             if kind != Kind.BEAT:
                 yield Kind(kind), number, about, content
 

@@ -16,7 +16,7 @@ _FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.*)", line (\d{1,9}), .*\n(?!    
 _CARETS = re.compile(r"^ +[~^]+\n", re.MULTILINE)
 _ORCHESTRATOR = re.escape(str(Path(__file__).parents[1]))
 _OURS = re.compile(
-    rf"^{_ORCHESTRATOR}/|-packages/orchestrator/|/endpoint_functions/|^fedspan-bootstrap$"
+    rf"^{_ORCHESTRATOR}/|-packages/orchestrator/|/endpoint_functions/|^fedspan-\w+$"
 )
 _LIBRARY_FOLDER = re.compile(r".*/((site|dist)-packages|lib(64)?/python[\d.]+)/")
 _GENERATED = re.compile(r"^<(?!i?python-input|stdin)|\.(pyx|pxi|pxd)$")

@@ -194,6 +194,11 @@ def test_a_site_runs_in_a_batch_job_and_shows_its_wait(slurm, network, local_wei
         train([Site("a", PARTS, ssh="cluster", python=f"srun -n 2 env {PYTHON}")], "mlp")
 
 
+def test_one_run_mixes_an_endpoint_and_a_login(endpoints, service, lab, local_weights):
+    sites = two_sites({"endpoint": endpoints[0].id}, lab.place)
+    assert_same_bits(train(sites, "mlp", **OPTIONS).model, local_weights)
+
+
 def test_the_command_takes_a_machine(lab):
     command = [sys.executable, "-m", "orchestrator", "run", "--rounds", "1", "--out", "run"]
     subprocess.run([*command, "--ssh", "me@lab", "--python", PYTHON], check=True)
