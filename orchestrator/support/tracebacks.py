@@ -6,8 +6,10 @@ import sys
 import textwrap
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from endpoint_functions.wire.replies import RemoteError
+if TYPE_CHECKING:  # it imports pydantic, which the command's help does without
+    from endpoint_functions.wire.replies import RemoteError
 
 MOST_LINES_SHOWN = 10
 
@@ -15,16 +17,14 @@ _FRAME = re.compile(r'^  File "(.*)", line \d+.*\n(?:    .*\n)*', re.MULTILINE)
 _FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.*)", line (\d{1,9}), .*\n(?!    )', re.MULTILINE)
 _CARETS = re.compile(r"^ +[~^]+\n", re.MULTILINE)
 _ORCHESTRATOR = re.escape(str(Path(__file__).parents[1]))
-_OURS = re.compile(
-    rf"^{_ORCHESTRATOR}/|-packages/orchestrator/|/endpoint_functions/|^fedspan-\w+$"
-)
+_OURS = re.compile(rf"^{_ORCHESTRATOR}/|-packages/orchestrator/|/endpoint_functions/|^fedspan-\w+$")
 _LIBRARY_FOLDER = re.compile(r".*/((site|dist)-packages|lib(64)?/python[\d.]+)/")
 _GENERATED = re.compile(r"^<(?!i?python-input|stdin)|\.(pyx|pxi|pxd)$")
 _COPY_AT_A_SITE = re.compile(r"/[\w.]+-[0-9a-f]{12}/([^/]+)$")
 _PRINTED, _MARGIN = "Output before the error:\n", "  > "
 
 
-def readable(error: RemoteError) -> RemoteError:
+def readable(error: "RemoteError") -> "RemoteError":
     """The error with all that is shown beside it in its `traceback`."""
     traceback = _FRAME_WITHOUT_SOURCE.sub(_with_source, error.traceback)
     if error.output:

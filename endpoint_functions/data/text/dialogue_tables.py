@@ -67,8 +67,10 @@ def _dialogues(chunk: Chunk, request: Request) -> Iterator[Dialogue]:
     for index, row in enumerate(zip(*columns, offered, strict=True)):
         *cells, tools = map(without_nulls, row) if chunk.file.suffix == ".parquet" else row
         try:
-            chat = read_chat(*cells) if len(cells) == 1 else None
-            chat = read_completion(*cells) if len(cells) == 2 else chat
+            if request.names("messages"):
+                chat: Dialogue | None = read_chat(*cells)
+            else:
+                chat = read_completion(*cells) if len(cells) == 2 else None
         except FedspanError as error:
             raise chunk.error(index, " or ".join(names), str(error)) from None
         named = dict(zip(names, cells, strict=True))
