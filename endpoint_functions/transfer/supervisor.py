@@ -92,19 +92,19 @@ class Link:
     def close(self) -> None:
         self._unsent.put(None)
 
-    def write(self, *parts: bytes) -> None:
-        for part in parts:
-            rest = memoryview(part)
-            while rest:
-                rest = rest[os.write(self._outgoing, rest) :]
+    def write(self, content: bytes) -> None:
+        rest = memoryview(content)
+        while rest:
+            rest = rest[os.write(self._outgoing, rest) :]
 
     def keep_sending(self) -> None:
         with suppress(OSError):  # the receiving thread finds out why
             while frame := self._next():
                 kind, number, about, content = frame
                 header = _HEADER.pack(_MAGIC, kind, number, len(about) + len(content))
+                # In one write, as TCP holds back a second small packet until the first has arrived.
                 # Slurm holds back output until its line ends.
-                self.write(header + about, content, b"\n")
+                self.write(b"".join((header, about, content, b"\n")))
 
     def _next(self) -> tuple[Kind, int, bytes, bytes] | None:
         try:
