@@ -24,6 +24,7 @@ from orchestrator.cli import app
 from orchestrator.cli.options import Flags
 from orchestrator.describe.description import Description
 from orchestrator.handle import Handle
+from orchestrator.sweep import Sweep
 
 PAGES = sorted(Path(__file__).with_name("reference").glob("*.md"))
 PART = re.compile(r"<!-- generated: ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
@@ -33,9 +34,9 @@ PUBLIC = {
     name: getattr(module, name)
     for module in (orchestrator, algorithms, schedules)
     for name in module.__all__
-} | {kind.__name__: kind for kind in (Check, Description, Handle)}
+} | {kind.__name__: kind for kind in (Check, Description, Handle, Sweep)}
 # Users are handed these or write a subclass, and call no constructor of ours.
-NOT_BUILT = {"Check", "Client", "Description", "Handle", "Round", "Run", "Setup", "Update"}
+NOT_BUILT = {"Check", "Client", "Description", "Handle", "Round", "Run", "Setup", "Sweep", "Update"}
 NOT_BUILT |= {"Algorithm", "FedspanError", "Learner", "Objective"}
 
 

@@ -44,6 +44,7 @@ from orchestrator.transport.site_spec import SiteSpec
 if TYPE_CHECKING:
     from orchestrator.check import Check
     from orchestrator.describe.description import Description
+    from orchestrator.sweep import Sweep
 
 
 class Federation:
@@ -166,6 +167,33 @@ class Federation:
         self._handles = [handle for handle in self._handles if not handle.done()]
         self._handles.append(Handle(launch, train))
         return self._handles[-1]
+
+    @brief_errors
+    def sweep(
+        self,
+        model: Any,
+        *,
+        over: Mapping[str, Iterable[Any]],
+        seeds: int | Iterable[int] = 1,
+        out: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> "Sweep":
+        """Train with every combination of some settings, once for each seed, and return the table.
+
+        `over` maps arguments of `train`, or fields of `Training`, to lists. `options` are the other
+        arguments of `train`. `seeds` is a number of them, or a list. With the same `out`, it goes
+        on where it was interrupted, and trains only what a longer grid adds.
+        """
+        from orchestrator.sweep import sweep
+
+        def check(**given: Any) -> None:
+            arguments = inspect.signature(self.train).bind(**given)
+            arguments.apply_defaults()
+            own = {k: v for k, v in arguments.arguments.items() if k not in ("out", "resume")}
+            self._config(None, given_model(own.pop("model")), **own)
+
+        folder = Path(new_folder() if out is None else out).expanduser().absolute()
+        return sweep(self.train, check, over, seeds, folder, {"model": model, **options})
 
     @staticmethod
     def running() -> dict[str, Handle]:
@@ -308,8 +336,6 @@ class Federation:
         self,
         model: Any,
         *,
-        objective: Any,
-        test: Any,
         out: Any,
         resume: bool,
         background: bool,
@@ -323,18 +349,23 @@ class Federation:
         refuse_running_in(folder)
         resumed = read_info(folder) if resume and (folder / RUN).exists() else None
         model = given_model(model)
+        config = self._config(resumed, model, **settings)
+        for site in self.sites:
+            check_apart_from(spec_of(site), folder)
+        sites = pooling.arranged(config.algorithm, self._connect(rules_for(model, resumed)))
+        return Launch(config, sites, folder, resume=resume, background=background)
+
+    def _config(
+        self, resumed: Json | None, model: Any, *, objective: Any, test: Any, **settings: Any
+    ) -> RunConfig:
         rules = rules_for(model, resumed)
-        config = RunConfig(
+        return RunConfig(
             sites=self.sites,
             model=model,
             objective=objective_for(model, objective, resumed),
             test=None if test is None else with_rules([as_data(resolved(test))], rules)[0],
             **settings,
         )
-        for site in self.sites:
-            check_apart_from(spec_of(site), folder)
-        sites = pooling.arranged(config.algorithm, self._connect(rules))
-        return Launch(config, sites, folder, resume=resume, background=background)
 
     def _temporary_session(
         self, training: Training, secure_sum: bool = False, rules: int = RULES

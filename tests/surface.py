@@ -21,10 +21,11 @@ from orchestrator.check import Check
 from orchestrator.cli import app
 from orchestrator.experiment.schema import DataTable, Experiment, SiteTable
 from orchestrator.handle import Handle
+from orchestrator.sweep import Sweep
 from tests.helpers import site, train
 
 # These are handed to users, who never build one.
-RECEIVED = {"Applied", "Check", "Client", "Fit", "Handle", "Round", "Run", "Setup"}
+RECEIVED = {"Applied", "Check", "Client", "Fit", "Handle", "Round", "Run", "Setup", "Sweep"}
 
 
 def parameters(name, function):
@@ -70,6 +71,7 @@ def data_options():
                         func=ast.Attribute(attr="option" | "names"), args=[ast.Constant(name), *_]
                     )
                     | ast.Call(func=ast.Name("bounded"), args=[_, ast.Constant(name), *_])
+                    | ast.keyword(arg="option", value=ast.Constant(name))
                 ):
                     yield f"Data option {name}"
                 case ast.Assign(targets=[ast.Name("_OPTIONS")], value=table):  # torchvision's sets
@@ -107,7 +109,7 @@ def surface():
     modules = orchestrator, algorithms, schedules
     named = {name: getattr(module, name) for module in modules for name in module.__all__}
     lines = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
-    named |= {each.__name__: each for each in (Applied, Check, Fit, Handle)}
+    named |= {each.__name__: each for each in (Applied, Check, Fit, Handle, Sweep)}
     for name, value in named.items():
         lines.update((members if inspect.isclass(value) else parameters)(name, value))
     for name, table in {

@@ -45,10 +45,11 @@ def from_tensors(tensors: Tensors) -> Any:
     unused = set(tensors) - {_OUTLINE}
 
     def build(part: dict[str, Any]) -> Any:
-        ((kind, name),) = part.items()
+        kind = "array" if "array" in part else "tensor"
+        name = part[kind]
         unused.remove(name)  # each once, or a small file could fill the memory
         tensor = tensors[name].clone()
-        return {"tensor": lambda: tensor, "array": tensor.numpy}[kind]()
+        return tensor.numpy() if kind == "array" else tensor
 
     try:
         outline = tensors[_OUTLINE]

@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 from orchestrator.support.progress import Progress, log
 from orchestrator.views.kernel import kernel_shell
@@ -16,6 +17,19 @@ from orchestrator.views.snapshot import ProgressSnapshot
 
 DRAWING_SHARE = 1 / 150
 """The part of a run's time that drawing may take. A slower frame is drawn less often."""
+
+ScreenMaker = Callable[[ProgressSnapshot], Screen]
+_chosen: ContextVar[ScreenMaker | None] = ContextVar("screen", default=None)
+
+
+@contextmanager
+def shown_on(screen: ScreenMaker) -> Iterator[None]:
+    """For the runs that begin within it."""
+    token = _chosen.set(screen)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
 
 
 class LiveView:
@@ -31,7 +45,7 @@ class LiveView:
         self._thread: int | None = None
         self._next_draw = 0.0
         with self._dropping_a_broken_screen():
-            self._screen = _screen_class(background)(self._snapshot)
+            self._screen = (_chosen.get() or _screen_class(background))(self._snapshot)
         log.addFilter(self._take_warning)
 
     def refresh(self) -> None:
