@@ -79,15 +79,16 @@ def noised_metrics(counts: Mapping[str, Any], schema: Mapping[str, Any]) -> Metr
     name = next(name for name in NAMES if name in counts)
     table, variance = counts[name].double().numpy().reshape(2, -1), float(counts[VARIANCE])
     if not _stands_out(table, variance):
-        return {}
+        return {"noised": True}
     if name == LOSS:
         most = largest_loss(schema)
         share, interval = _share(table, np.array([[0], [1]]), variance)
-        return {"loss": most * share, "loss_interval": [most * end for end in interval]}
+        ends = [most * end for end in interval]
+        return {"noised": True, "loss": most * share, "loss_interval": ends}
     says_yes = np.arange(BINS) >= BINS // 2
     right = np.array([~says_yes, says_yes] if name == SCORES else [[0] * BINS, [1] * BINS])
     accuracy, interval = _share(table, right, variance)
-    metrics: Metrics = {"accuracy": accuracy, "accuracy_interval": interval}
+    metrics: Metrics = {"noised": True, "accuracy": accuracy, "accuracy_interval": interval}
     if name == SCORES and all(_stands_out(row, variance) for row in table):
         metrics |= _auroc(table, variance)
     if schema.get("loss") != "hinge":

@@ -40,7 +40,7 @@ def explain(forecast: Forecast, row: Row, session: Session) -> None:
         f"{counted(forecast.fits, 'round')}, {who} reaches an epsilon of "
         f"{rounded_up(forecast.epsilon)} for each {privacy.unit}{before}."
     )
-    if any("variance" in sentence for sentence in row.leaves):
+    if not row.locked and any("variance" in sentence for sentence in row.leaves):
         row.leaves.append("Those means and variances are of its held-out samples alone.")
     if forecast.fits < plan.fits:
         row.warnings.append(

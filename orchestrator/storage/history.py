@@ -28,6 +28,8 @@ PAGE = 25
 def is_not_finite(row: Row, metric: str) -> bool:
     """The history has None both for that and for no measurement, which has no samples."""
     part = metric.partition("_")[0]
+    if row.get(f"{part}_noised"):  # it gives no loss for classes, and never one that is not finite
+        return False
     if part not in HELD_OUT or row.get(metric, 0) is not None or not row.get(f"{part}_samples"):
         return False
     # Every record has the key test_accuracy, and other metrics are None where they are undefined.

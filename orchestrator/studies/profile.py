@@ -32,6 +32,7 @@ from endpoint_functions.wire.messages import Json, as_json
 
 BINS = 6
 """Of a histogram. It is about as many as an operator can read for each column."""
+_RARE = "the rare values of"
 
 
 def profile_of(
@@ -44,7 +45,10 @@ def profile_of(
     figures = replace(figures, columns={n: _coarse(own) for n, own in figures.columns.items()})
     with names_shared_by(least):
         found = survey([data], objective)
-    summary, warnings = found["summary"], found["guesses"]
+    summary = found["summary"]
+    for side in summary.values():  # no other site's naming would help, and the description shows it
+        side["withheld"] = {t: 1 for t in side.get("withheld", ()) if not t.startswith(_RARE)}
+    warnings = [text for text in found["guesses"] if not text.startswith(_RARE)]
     scale_as_described(summary, [data], objective, least)
     _round_moments(summary, figures.columns if figures.is_table else {})
     owners = {part: patients_in(data, objective, part) for part in (*PARTS, "all")}

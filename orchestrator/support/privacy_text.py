@@ -1,8 +1,10 @@
 """A run's differential privacy in words, from its run.json, for every place that shows it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from orchestrator.support.formatting import figure, title
 
 
 def rounded_up(epsilon: float) -> str:
@@ -19,6 +21,19 @@ def spent_line(info: Mapping[str, Any]) -> str | None:
     budget = f" of {settings['epsilon']:g}" if settings["epsilon"] else ""
     unit, delta = settings["unit"], settings["delta"]
     return f"epsilon {rounded_up(most)}{budget} for each {unit}, at delta {delta:g}"
+
+
+def noise_line(history: Sequence[Mapping[str, Any]]) -> str | None:
+    """How far the latest noised evaluation can be trusted, if there is one."""
+    record = next((row for row in reversed(history) if row.get("test_noised")), {})
+    ranges = [
+        f"{title(name)} {figure(name, ends[0])} to {figure(name, ends[1])}"
+        for name in ("test_loss", "test_accuracy", "test_auroc")
+        if (ends := record.get(f"{name}_interval"))
+    ]
+    return (
+        f"The evaluation has noise. With 95% confidence: {', '.join(ranges)}." if ranges else None
+    )
 
 
 def not_covered(info: Mapping[str, Any]) -> list[str]:

@@ -59,7 +59,7 @@ class Evaluation:
     def is_drowned(self) -> bool:
         """Whether noise has left no metric at all."""
         names = [name for own in (self.metrics, *self.by_site.values()) for name in own]
-        return bool(names) and all(name.endswith("_samples") for name in names)
+        return bool(names) and all(name.endswith(("_samples", "_noised")) for name in names)
 
     @property
     def failures(self) -> list[SiteError]:

@@ -2,7 +2,7 @@
 
 from orchestrator.storage.contents import Results
 from orchestrator.support.formatting import sites_named
-from orchestrator.support.privacy_text import not_covered, spent_line
+from orchestrator.support.privacy_text import noise_line, not_covered, spent_line
 
 
 def safeguards(results: Results) -> list[str]:
@@ -41,6 +41,8 @@ def _privacy(results: Results) -> list[str]:
     if spent is None:
         return []
     sentences = [f"Differential privacy spent: {spent}."]
+    if noise := noise_line(results.history[-1:]):
+        sentences.append(noise)
     if uncovered:
         sentences.append(f"It does not cover: {'; '.join(uncovered)}.")
     return sentences

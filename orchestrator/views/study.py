@@ -19,6 +19,7 @@ from orchestrator.views.audit import spending
 
 WIDTH = 100
 _PRIVATE = ("spent", "entries.privacy")
+_NOT_IF_PRIVATE = ("entries.loss", "entries.local")
 _UNBROKEN = re.compile(r"((?<!\w)'[^']{1,60}'|(from|under) \S+|missing)( \([\d, to]+\))?")
 """A text of the data, or a bin, with its count."""
 _DATA_OPTIONS = {
@@ -260,9 +261,10 @@ def _what_leaves(study: Study) -> Iterator[str]:
 
     replies = [kind.leaving for kind in KINDS.values() if kind.in_study(study)]
     replies += [leaving.UNDER_A_SUM] if study.secure_sum else []
+    withheld = _NOT_IF_PRIVATE if study.is_private else () if study.privacy else _PRIVATE
     for occasion, fields in (*replies, leaving.EVERY_REPLY, *leaving.ANSWERS.values()):
         told: Iterable[str] = (
-            text for name, text in fields.items() if study.privacy or name not in _PRIVATE
+            text for name, text in fields.items() if text and name not in withheld
         )
         if study.is_private and occasion == KINDS["evaluate"].occasion:
             told = ["one small table of scores or losses, with noise, and what it gives"]

@@ -158,7 +158,8 @@ def test_a_run_is_evaluated_once_at_its_end_and_each_further_evaluation_costs_mo
             federation.evaluate(run)
     assert epsilons(clinic.folder)["held out"] == pytest.approx(3 - 3 / 32)
     assert "Evaluation has spent" in fedspan("study", "audit", "--endpoint", "north")
-    fedspan("report", run.folder)
+    status = fedspan("status", run.folder)
+    assert "With 95% confidence: test accuracy" in status and "fault" not in status
 
 
 def test_evaluations_that_are_asked_for_share_half_the_budget_and_none_ends_a_run(clinic):

@@ -116,4 +116,4 @@ def test_the_intervals_of_four_sites_cover_the_truth_as_often_as_they_say(patien
 def test_a_table_that_is_mostly_noise_gives_no_metric():
     objective = objective_for(2)
     table = table_of(objective, torch.randn(5, 2), torch.randint(2, (5,)))
-    assert metrics_of(objective, as_counts(objective, table, 0.1)) == {}
+    assert metrics_of(objective, as_counts(objective, table, 0.1)) == {"noised": True}

@@ -66,7 +66,7 @@ KINDS = [
                 "categories, classes and words that at least {min_count} patients share, and which "
                 "columns have others or have gaps"
             ),
-            "labels": ByClient("no count of its classes"),
+            "labels": ByClient(""),
             "fingerprints": Entry("a random name for the data, which shows if it changes"),
         },
         fields={"spent": SPENT},

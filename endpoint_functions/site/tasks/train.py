@@ -159,7 +159,7 @@ _UPDATE = "the update: the model's weights after training or gradients, and the 
 _LEARNED = {
     "updates": _UPDATE,
     "blobs": _UPDATE,
-    "clients": "its number of samples and steps, and its mean loss",
+    "clients": "its number of samples and steps, and without privacy its mean loss",
     "spent": SPENT,
 }
 KINDS = [
