@@ -22,7 +22,9 @@ from torch.nn.utils import parametrize
 
 from endpoint_functions.code import orchestrator_stub, user_modules
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.tensor_hooks import set_hooks
 
+HOOKS = "_fedspan_hooks"
 FORMAT = 2
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -118,6 +120,8 @@ def make_tensor(data: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor
 
 def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
+    if hooks := vars(tensor).pop(HOOKS, None):
+        set_hooks(tensor, hooks)
 
 
 def make_parametrized(plain: type[nn.Module], names: list[str]) -> nn.Module:

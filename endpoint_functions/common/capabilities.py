@@ -12,8 +12,8 @@ import torch
 class Capabilities:
     """The defaults are the plainest ways, which any device can take."""
 
-    loaders: int = 0
-    """How many forked processes read ahead by default, while the device computes."""
+    loaders: bool = False
+    """Whether forked processes read ahead by default, while the device computes."""
     pinned_memory: bool = False
     """Whether a batch gets there faster from pinned memory."""
     channels_last: tuple[str, ...] = ()
@@ -21,6 +21,9 @@ class Capabilities:
     batched_operations: bool = False
     """Whether `vmap`, and operations on lists of tensors, can be relied on."""
     fused_adam: bool = False
+    graphs: bool = False
+    """Whether issuing a kernel takes longer than running it, as on CUDA. Steps are then replayed,
+    and other work is given to the device in few large pieces."""
     gpu_module: bool = False
     """Whether torch has a module like `torch.cuda` for it, to select, name, seed and measure it."""
     process_backend: str | None = None
@@ -36,15 +39,16 @@ CAPABILITIES = {
         process_backend="gloo",
     ),
     "cuda": Capabilities(
-        loaders=2,
+        loaders=True,
         pinned_memory=True,
         channels_last=("bf16", "fp16"),
         batched_operations=True,
         fused_adam=True,
+        graphs=True,
         gpu_module=True,
         process_backend="nccl",
     ),
-    "lazy": Capabilities(loaders=2, channels_last=("fp32",), batched_operations=True),
+    "lazy": Capabilities(loaders=True, channels_last=("fp32",), batched_operations=True),
     "xpu": Capabilities(gpu_module=True),
 }
 

@@ -9,7 +9,7 @@ import os
 import platform
 import re
 import resource
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from endpoint_functions.bootstrap import raise_if_timed_out
 from endpoint_functions.common.capabilities import capabilities
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.process import mark_spoiled, was_spoiled
+from endpoint_functions.common.tensor_hooks import hooks_of, set_hooks
 
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
@@ -121,10 +122,23 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 def move_model(model: nn.Module, device: torch.device) -> nn.Module:
     """Move a model in place, with the tensors that its author did not register as buffers."""
-    for module in model.to(device).modules():
+    hooks = {name: hooks_of(own) for name, own in model.named_parameters()}
+    for name, own in model.to(device).named_parameters():
+        if device.type != "cpu" and any(hooks.get(name, ())):
+            before, after = (
+                [functools.partial(_tolerantly, hook) for hook in side] for side in hooks[name]
+            )
+            set_hooks(own, (list(before), list(after)))
+    for module in model.modules():
         loose = {name: value for name, value in vars(module).items() if _is_tensors(value)}
         vars(module).update(to_device(loose, device))
     return model
+
+
+def _tolerantly(hook: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """A hook's mask is in its closure, where nothing can move it."""
+    with tolerant_of_cpu(tensor):
+        return hook(tensor)
 
 
 def _is_tensors(value: object) -> bool:
@@ -161,13 +175,14 @@ class _RetryOn(TorchFunctionMode):
             return func(*to_device(args, self._device), **to_device(kwargs or {}, self._device))
 
 
-def upload(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """Tensors from the CPU on `device`, without a wait where pinned memory allows that."""
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A tensor from the CPU on `device`, without a wait where pinned memory allows that."""
     pins = capabilities(device).pinned_memory
-    return {
-        name: (tensor.pin_memory() if pins else tensor).to(device, non_blocking=pins)
-        for name, tensor in tensors.items()
-    }
+    return (tensor.pin_memory() if pins else tensor).to(device, non_blocking=pins)
+
+
+def upload(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    return {name: sent(tensor, device) for name, tensor in tensors.items()}
 
 
 def download(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from endpoint_functions.common.cache import LRUCache
+from endpoint_functions.common.directory import work_in
 
 Values = dict[str, Any]
 
@@ -88,6 +89,7 @@ def clean_task(launch: str) -> Iterator[None]:
             yield
     finally:
         with _lock:
+            work_in(None)
             del _this_thread.lasting
             found = _found.pop()
             if not _found:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from endpoint_functions.common.cache import LRUCache
+from endpoint_functions.common.directory import own_directory, work_in
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.seeding import seeded_everywhere
 from endpoint_functions.data import readers
@@ -49,7 +50,10 @@ class OpenedSource:
     def __init__(self, data: Data, objective: Objective) -> None:
         self._key = _cache_key(data, objective)
         self._recipe = recipe = recipe_of(data)
+        work_in(None)
         self.train, own_test, self.guesses = _read(data, objective)
+        self.directory = own_directory()
+        """Where its data function went, which its Dataset's relative paths then start from."""
         self.guesses += _unheeded(recipe, self.train, own_test)
         self.test = self.train if own_test is None or recipe.fold else own_test
         path = Request(recipe.source, recipe.root).path if isinstance(recipe.source, str) else None
@@ -227,6 +231,7 @@ def opened(data: Data, objective: Objective) -> OpenedSource:
     key = _cache_key(data, objective)
     with _lock:
         if key in _cache:
+            work_in(_cache[key].directory)
             return _cache[key]
     # Not under the lock: a user's function may be slow, and must not stall other sites.
     fresh = OpenedSource(data, objective)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
+from endpoint_functions.common.directory import entering_any_directory
 from endpoint_functions.common.errors import FedspanError, did_you_mean
 from endpoint_functions.common.names import import_by_name
 from endpoint_functions.common.torch_settings import lasting
@@ -96,7 +97,7 @@ def _choose(request: Request) -> tuple[str, Request]:
         return _for_path(request), request
     value = request.source
     if callable(value) and not is_dataset(value):
-        with lasting():
+        with lasting(), entering_any_directory():
             value = value()
     splits = value if isinstance(value, tuple | list) and len(value) == 2 else (value,)
     if not any(map(is_frame, splits)):

@@ -2,18 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from endpoint_functions.common.device import sent
 from endpoint_functions.common.errors import FedspanError
 
 Batch = Any
 Rows = NDArray[np.int64]  # positions of samples in their source
 BatchReader = Callable[[Tensor], Batch]  # from int64 row numbers on the CPU
+
+
+class DeviceReader(NamedTuple):
+    """Gives (inputs, targets) on the device, for the rows of several batches at once if need be."""
+
+    read: BatchReader
+    values: int
+    """In one sample's inputs."""
 
 
 class Samples(ABC):
@@ -35,6 +44,11 @@ class Samples(ABC):
 
     def batches(self, plan: Iterable[Tensor]) -> Iterator[Batch]:
         return map(self.take, plan)
+
+    @property
+    def on_device(self) -> DeviceReader | None:
+        """A way to the batches that `take` gives, with the work done by the device."""
+        return None
 
     def in_order(self, batch_size: int) -> Sequence[Tensor]:
         """The indices of each batch of an evaluation."""
@@ -70,8 +84,12 @@ class Resident(Samples):
     def take(self, indices: Tensor) -> Batch:
         rows = self.rows.index_select(0, indices)
         if not self.inputs.is_cpu:
-            rows = rows.to(self.inputs.device, non_blocking=True)
+            rows = sent(rows, self.inputs.device)
         return self.inputs.index_select(0, rows), self.targets.index_select(0, rows)
+
+    @property
+    def on_device(self) -> DeviceReader:
+        return DeviceReader(self.take, self.inputs.shape[1:].numel())
 
 
 class OnDemand(Samples):
@@ -80,8 +98,19 @@ class OnDemand(Samples):
     They hold and give CPU tensors only, because a forked loader may not touch the device.
     """
 
-    def __init__(self, rows: Tensor, sides: Sequence[Tensor | BatchReader]) -> None:
-        self.rows, self.sides = rows, sides
+    def __init__(
+        self,
+        rows: Tensor,
+        sides: Sequence[Tensor | BatchReader],
+        source_on_device: DeviceReader | None = None,
+    ) -> None:
+        self.rows, self.sides, self._source_on_device = rows, sides, source_on_device
+
+    @property
+    def on_device(self) -> DeviceReader | None:
+        if (source := self._source_on_device) is None:
+            return None
+        return DeviceReader(lambda indices: source.read(self.rows[indices]), source.values)
 
     def __len__(self) -> int:
         return self.rows.shape[0]

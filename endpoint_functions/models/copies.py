@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from endpoint_functions.common.device import move_model
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.tensor_hooks import hooks_of, set_hooks
 from endpoint_functions.wire.messages import Json
 
 
@@ -31,9 +32,19 @@ def with_shapes(model: nn.Module, schema: Json) -> nn.Module:
 
 def own_copy(model: nn.Module) -> nn.Module:
     lazy = {id(buffer): copy.copy(buffer) for buffer in model.buffers() if is_lazy(buffer)}
+    return move_model(deep_copy(model, lazy), torch.device("cpu"))
+
+
+def deep_copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """As `copy.deepcopy`, but with the hooks and attributes of the parameters."""
     with _DetachingCopies():
-        copied = copy.deepcopy(model, lazy)
-    return move_model(copied, torch.device("cpu"))
+        copied = copy.deepcopy(model, memo)
+        for parameter in model.parameters():
+            if (twin := memo.get(id(parameter), parameter)) is not parameter:
+                set_hooks(twin, copy.deepcopy(hooks_of(parameter), memo))
+                if type(parameter) is nn.Parameter:
+                    vars(twin).update(copy.deepcopy(vars(parameter), memo))
+    return copied
 
 
 class _DetachingCopies(TorchFunctionMode):

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from endpoint_functions.common.device import seed_device
+from endpoint_functions.common.device import download, seed_device, upload
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import derive_seed
 from endpoint_functions.objectives.lightning import LightningSteps
 from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, walltime_limit
 from endpoint_functions.train.distributed.ranks import count_processes, fit_data_parallel
-from endpoint_functions.train.fit import Fit, autocast, fit
+from endpoint_functions.train.fit import Deferred, Fit, autocast, fit
 from endpoint_functions.train.lightning import LightningOptimization, optimization_for
 from endpoint_functions.train.measure import Counts, measure
 from endpoint_functions.train.own_loop import with_client
@@ -28,7 +28,7 @@ from endpoint_functions.wire.messages import Assignment
 from endpoint_functions.wire.tensors import Tensors
 
 # Groups of client state that fedspan keeps for itself.
-KEPT, MEMORY, OPTIMIZER = "_kept", "_memory", "_optimizer"
+KEPT, MEMORY, OPTIMIZER, ATTRIBUTES = "_kept", "_memory", "_optimizer", "_attributes"
 
 
 class Client:
@@ -40,8 +40,10 @@ class Client:
     orchestrator, summed over clients. `index`, `round`, `samples` and `training` are facts of this
     turn.
 
-    A worker's clients use its one model in turn, so making a client ends the turn of the last.
+    A worker's clients use its model in turn, and each finds it as it alone has left it.
     """
+
+    loss = Deferred()
 
     def __init__(
         self,
@@ -69,14 +71,16 @@ class Client:
         own = {group: worker.read(blob) for group, blob in assignment.groups.items()}
         self.received: dict[str, Tensors] = {**worker.received(), **own}
         self.state: dict[str, Tensors] = {
-            group: {name: tensor.to(self.device) for name, tensor in tensors.items()}
+            group: upload(tensors, self.device)
             for group, tensors in worker.read_state(assignment).items()
         }
         self.scalars: dict[str, float] = {}
-        self.loss: float | None = None
+        # A lane may still be reading these when the turn has let go of them.
+        self._held = [*own.values(), *map(dict, self.state.values()), worker.objective]
+        self.loss = None
         self.steps = 0
         self._metrics: Mapping[str, float] = {}
-        self._replica.reset()
+        self._replica.reset(self.state.pop(ATTRIBUTES, None))
         self.load(self.received["model"])
         self.load(self.state.get(KEPT, self._replica.initial_kept))
         seed_device(self.device, self._seed)
@@ -159,7 +163,7 @@ class Client:
             self._worker.notice("its batch job is about to end, so it sent the work done so far")
             self.samples = min(self.samples, batches.seen)
         if not self.steps:  # a second fit, as of a personal model, is not the round's loss
-            self.loss, self.steps, self._metrics = result.loss, result.steps, result.metrics
+            self.loss, self.steps, self._metrics = lambda: result.loss, result.steps, result.metrics
         return result
 
     def gradient(self, batches: int | None = None) -> dict[str, Tensor]:
@@ -203,6 +207,16 @@ class Client:
     def _batches(self, training: Training, stop_at: float = math.inf) -> Batches:
         self._passes += 1
         return Batches(self._worker, self._train, training, self._seed + self._passes, stop_at)
+
+
+def end_turn(client: Client) -> None:
+    """Put into its state what it has changed in the model, and bring that state to the CPU."""
+    worker = client._worker
+    # Under privacy by sample, they would carry its samples into later steps, past the noise.
+    lasts = worker.accountant is None or worker.accountant.privacy.unit == "client"
+    if lasts and (kept := client._replica.attributes.keep(worker.notice)):
+        client.state[ATTRIBUTES] = kept
+    client.state = {group: download(tensors) for group, tensors in client.state.items()}
 
 
 def tensors_of(client: Client, names: Iterable[str]) -> dict[str, Tensor]:

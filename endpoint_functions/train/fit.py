@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,8 +16,29 @@ from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, MicroBatches
 from endpoint_functions.train.optimization import Optimization
 from endpoint_functions.train.own_loop import run_loop
+from endpoint_functions.train.replay import Backward
 from endpoint_functions.train.replica import Replica
-from endpoint_functions.train.settings import PRECISIONS, Training
+from endpoint_functions.train.settings import PRECISIONS, Training, optimizer_class
+from endpoint_functions.train.snapshot import is_known
+
+
+class Deferred:
+    """An attribute that may be set to a function, which is called only when it is first read.
+
+    Reading a loss makes Python wait for the GPU, which would then have no next client to train.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, holder: object, owner: type | None = None) -> float | None:
+        value: Any = getattr(holder, "__dict__", {}).get(self._name)
+        if callable(value):
+            value = vars(holder)[self._name] = value()
+        return value  # type: ignore[no-any-return]
+
+    def __set__(self, holder: object, value: float | Callable[[], float | None] | None) -> None:
+        vars(holder)[self._name] = value
 
 
 @dataclass(frozen=True)
@@ -24,7 +46,7 @@ class Fit:
     """What `Client.fit` did."""
 
     steps: int
-    loss: float | None
+    loss: Deferred = Deferred()
     """The mean over the samples seen."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """Further numbers that the user's code reported."""
@@ -75,10 +97,16 @@ def fit(
             with torch.no_grad():
                 correct()
 
+    def add_gradients(step: MicroBatches, samples: int, scale: Tensor | None) -> Tensor:
+        return accumulation.backward(step, samples, None if scale is None else scale.mul)
+
+    gradients = _replayed(add_gradients, replica, objective, optimization)
+
     def backward(step: MicroBatches) -> Tensor:
         """Leave a step's gradients in the parameters, and return its loss."""
         optimizer.zero_grad()
-        loss = accumulation.backward(step, batches.last_size, scaler.scale if scaler else None)
+        scale = scaler.scale(torch.ones((), device=replica.device)) if scaler else None
+        loss = gradients(step, batches.last_size, scale)
         if scaler:
             scaler.unscale_(optimizer)
         adjust_gradients()
@@ -101,6 +129,30 @@ def fit(
     return Fit(count, metrics.pop("loss", loss), metrics, optimization.steady_sgd())
 
 
+def _replayed(
+    backward: Backward, replica: Replica, objective: Objective, optimization: Optimization
+) -> Backward:
+    """In a lane that replays, the same function by way of its graphs."""
+    replayer, training = replica.replayer, optimization.training
+    if replayer is None or not replayer.is_entered or training.loop or training.compile:
+        return backward
+    between_steps = type(optimization.worker.learner), optimizer_class(training.optimizer)
+    is_ours = all(is_known(getattr(code, "__module__", None)) for code in between_steps)
+    types = {PRECISIONS[training.precision] or own.dtype for own in replica.trainable}
+    trained = (replica.tensors[name] for name in replica.travelling)
+    return replayer.for_fit(
+        backward,
+        roots={"model": replica.model, "objective": objective},
+        parameters=replica.trainable,
+        buffers=[own for own in trained if not isinstance(own, nn.Parameter)],
+        settings=(training.precision, replica.channels_last),
+        is_guarded=not is_ours or training.scheduler is not None,
+        is_timed=training.seconds is not None,
+        # Some kernels add in an order that varies.
+        tolerance=max(torch.finfo(dtype).eps for dtype in types) ** 0.5,
+    )
+
+
 def _take_step(
     optimizer: Any, scaler: torch.GradScaler | None, backward: Callable[[], Tensor]
 ) -> Tensor:
@@ -121,8 +173,8 @@ def _take_step(
     raise FedspanError("its gradients overflow in fp16 at any scale. Use precision='bf16'")
 
 
-def _weighted_mean(losses: list[Tensor], sizes: list[int]) -> float | None:
+def _weighted_mean(losses: list[Tensor], sizes: list[int]) -> Callable[[], float] | None:
     if not losses or losses[0].is_meta:
         return None
-    values: list[float] = torch.stack(losses).flatten().tolist()
-    return sum(value * size for value, size in zip(values, sizes, strict=True)) / sum(sizes)
+    values = torch.stack(losses).flatten()
+    return lambda: float(sum(map(operator.mul, values.tolist(), sizes)) / sum(sizes))

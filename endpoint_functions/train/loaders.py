@@ -2,22 +2,30 @@
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
+import os
+import random
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from endpoint_functions.common.capabilities import capabilities
-from endpoint_functions.common.device import to_device
+from endpoint_functions.common.device import count_gpus, to_device
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import Samples
+from endpoint_functions.data.samples import DeviceReader
 from endpoint_functions.train.child_errors import sendable
 from endpoint_functions.train.settings import Training
 
+FEWEST_LOADERS, MOST_LOADERS = 2, 16
+AT_ONCE_VALUES, AT_ONCE_BATCHES = 1 << 22, 32
 _DEVICE_IN_LOADER = (
     "its data uses the device in a loader process, which may use only the CPU. Keep the tensors "
     "of datasets and transforms on the CPU, or say Training(loader_workers=0)"
@@ -32,11 +40,15 @@ def read_batches(
     notice: Callable[[str], None],
 ) -> Iterator[Any]:
     """A batch on the device for each tensor of indices. Loaders draw on `indices` ahead of time."""
+    loaders, can = training.loader_workers, capabilities(device)
+    if can.graphs and (samples.resident or loaders is None) and (reader := samples.on_device):
+        # An own loop may keep a batch, and a time budget must count only those that were used.
+        values = 0 if training.loop or training.seconds else AT_ONCE_VALUES
+        return _read_at_once(reader, indices, values // max(reader.values, 1))
     if samples.resident:
         return samples.batches(indices)
-    loaders = training.loader_workers
     if loaders is None:
-        loaders = capabilities(device).loaders
+        loaders = _default_loaders(device, len(samples) // training.batch_size) * can.loaders
     if type(samples).batches is not Samples.batches:  # a stream, which only one reader can follow
         loaders = 0
     if loaders and multiprocessing.current_process().daemon:
@@ -46,13 +58,35 @@ def read_batches(
     return (to_device(batch, device, non_blocking=True) for batch in batches)
 
 
+def _read_at_once(reader: DeviceReader, indices: Iterable[Tensor], rows: int) -> Iterator[Any]:
+    """Several small batches in one call, of about so many rows."""
+    parts: list[Tensor] = []
+    sizes: list[int] = []
+    for part in itertools.chain(indices, [None]):
+        if part is not None:
+            parts.append(part)
+            sizes.append(part.shape[0])
+        if parts and (part is None or sum(sizes) >= rows or len(parts) == AT_ONCE_BATCHES):
+            sides = reader.read(torch.cat(parts))
+            yield from zip(*(side.split_with_sizes(sizes) for side in sides), strict=True)
+            parts, sizes = [], []
+
+
+def _default_loaders(device: torch.device, batches: int) -> int:
+    """One for each of the worker's cores but its own, and no more than repay their fork."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    workers = int(os.environ.get("PARSL_WORKER_COUNT") or count_gpus(device.type) or 1)
+    own = max(cores // workers, torch.get_num_threads())
+    return max(FEWEST_LOADERS, min(own - 1, MOST_LOADERS, batches // 2))
+
+
 def _forked(
     samples: Samples, indices: Iterable[Tensor], device: torch.device, loaders: int
 ) -> Iterator[Any]:
     for batch in torch.utils.data.DataLoader(
         _LoaderDataset(samples, device),
         batch_size=None,
-        sampler=indices,
+        sampler=enumerate(indices, int(torch.randint(2**31, ()))),
         collate_fn=lambda batch: batch,
         num_workers=loaders,
         pin_memory=capabilities(device).pinned_memory,
@@ -79,7 +113,10 @@ class _LoaderDataset(torch.utils.data.Dataset[Any]):
         # The guard slows every operation, so it watches only a loader's first batch.
         self._guard = None if device.type == "cpu" else _CpuOnly(device)
 
-    def __getitem__(self, indices: Tensor) -> Any:
+    def __getitem__(self, seeded_indices: tuple[int, Tensor]) -> Any:
+        seed, indices = seeded_indices  # so that no draw depends on the number of loaders
+        for seed_with in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+            seed_with(seed)
         guard, self._guard = self._guard, None
         try:
             with guard or contextlib.nullcontext():

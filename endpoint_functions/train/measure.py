@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from endpoint_functions.common.device import to_device
 from endpoint_functions.data import Samples
-from endpoint_functions.objectives import Objective
+from endpoint_functions.objectives import Objective, name_of
 from endpoint_functions.objectives.base import Counts, mean_loss
 from endpoint_functions.objectives.batches import MeasuresPasses, predict
 from endpoint_functions.objectives.histograms import Histograms
@@ -24,6 +24,9 @@ from endpoint_functions.train.loaders import read_batches
 from endpoint_functions.train.settings import Training
 
 __all__ = ["Counts", "add_counts", "counts_to_json", "measure"]
+
+MOST_WAITING = 16
+"""Batches' counts. Those of a user's objective never wait, as it may use their tensors again."""
 
 
 def add_counts(parts: Iterable[Mapping[str, Any]]) -> Counts:
@@ -96,8 +99,11 @@ def _by_batch(
     batches: Iterable[tuple[Any, int]],
     notice: Callable[[str], None],
 ) -> Counts:
-    counts: Counts = {}
+    total: Counts = {}
+    waiting: list[Counts] = []  # adding them up makes Python wait for the device
     for batch, rows in batches:
-        with measuring(Measuring(rows, first=not counts, notice=notice)):
-            counts = add_counts([counts, objective.measure(model, batch)])
-    return counts
+        with measuring(Measuring(rows, first=not (total or waiting), notice=notice)):
+            waiting.append(objective.measure(model, batch))
+        if len(waiting) == MOST_WAITING or not name_of(objective):
+            total, waiting = add_counts([total, *waiting]), []
+    return add_counts([total, *waiting])

@@ -96,9 +96,12 @@ class Training:
     overflows fp16 is repeated at a lower scale."""
     compile: bool = False
     """Use `torch.compile`, once for each worker."""
+    replay: bool | None = None
+    """`False` turns off every path that replays or batches clients' steps. By default the site
+    takes those that it can show to be safe."""
     loader_workers: int | None = None
-    """Processes that read ahead data that is not resident. By default there are 2 on CUDA, with
-    pinned memory, and otherwise none."""
+    """Processes that read ahead data that is not resident. By default CUDA has one for each of
+    the worker's cores, or augments and decodes images itself, and a CPU has none."""
     processes: int | str = 1
     """Processes that share each batch of a client, one a GPU. "all" is every GPU in sight."""
     nodes: int = 1
@@ -136,6 +139,8 @@ class Training:
             )
         if not isinstance(self.keep_optimizer, bool):
             raise FedspanError(f"keep_optimizer is True or False, not {self.keep_optimizer!r}")
+        if not isinstance(self.replay, bool | None):
+            raise FedspanError(f"replay is None or False, not {self.replay!r}")
         self._check_groups()
         self._check_optimizer()
         if self.scheduler is not None:

@@ -21,7 +21,7 @@ from endpoint_functions.wire.tensors import Tensors
 class WorkerView(Protocol):
     """One task at one worker, as training sees it. The site's `Worker` is one.
 
-    Training reads through it, and so knows nothing of workspaces, jobs or learners.
+    Training reads through it, and so knows nothing of workspaces or jobs.
     """
 
     @property
@@ -39,6 +39,10 @@ class WorkerView(Protocol):
 
     @property
     def training(self) -> Training: ...
+
+    @property
+    def learner(self) -> object:
+        """Training only asks whose code it is."""
 
     @property
     def seed(self) -> int:

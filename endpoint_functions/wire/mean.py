@@ -1,13 +1,14 @@
 """The sample-weighted mean of updates. It is associative, so sites and orchestrator share it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from endpoint_functions.common.capabilities import capabilities
 from endpoint_functions.common.errors import BadReplyError
-from endpoint_functions.wire.tensors import Layout, Tensors, layout_of
+from endpoint_functions.wire.tensors import Layout, TensorFile, Tensors, layout_of
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,16 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(values.sum().isfinite()) or bool(values.isfinite().all())
 
 
+def _have_finite_norms(tensors: Iterable[Tensor]) -> bool:
+    """For a GPU, on which each test of one tensor would be a wait."""
+    values = [own.detach() for own in tensors if is_fractional(own.dtype)]
+    if not values or not all(capabilities(device).graphs for device in {v.device for v in values}):
+        return False
+    if len({(own.device, own.dtype) for own in values}) > 1 or values[0].dtype.itemsize < 2:
+        return False
+    return bool(torch.stack(torch._foreach_norm(values)).isfinite().all())
+
+
 def check_tensors(group: str, tensors: Tensors, layout: Layout) -> None:
     """Refuse a group with wrong names, shapes or types, or with values that are not finite."""
     found = layout_of(tensors)
@@ -55,6 +66,8 @@ def check_tensors(group: str, tensors: Tensors, layout: Layout) -> None:
             for spec in (found.get(name), layout.get(name))
         )
         raise BadReplyError(f"in its {group!r} update, {name[:200]!r} is {seen} but must be {due}")
+    if not isinstance(tensors, TensorFile) and _have_finite_norms(tensors.values()):
+        return
     for name in layout:
         if not is_finite(tensors[name]):
             raise BadReplyError(
@@ -92,8 +105,7 @@ class Mean:
         self._samples += update.samples
         for group, running in self._groups.items():
             fraction = None if group in self._summed else update.samples / self._samples
-            for name, tensor in running.items():
-                tensor.add(update.tensors[group][name], fraction)
+            _add_all(running, update.tensors[group], fraction)
 
     def detach(self) -> None:
         """Stop depending on the tensors that were added, which may now change."""
@@ -113,14 +125,15 @@ class _RunningTensor:
     """The mean or the sum of one tensor."""
 
     def __init__(self, first: Tensor) -> None:
-        self.dtype = first.dtype
+        self.dtype, self.is_on_gpu = first.dtype, capabilities(first.device).graphs
         self.origin: Tensor | None = None
         if is_fractional(first.dtype):
             self.value = first.detach().to(working_dtype(first.dtype), copy=True)
         else:
             # Integers are averaged as offsets from the first, so large equal ones stay exact.
-            # That takes float64, which MPS lacks, so they go to the CPU.
-            self.origin = first.cpu().to(torch.int64, copy=True)
+            # That takes float64, which MPS lacks, so only CUDA's stay where they are.
+            place = first.device if self.is_on_gpu else "cpu"
+            self.origin = first.to(place, torch.int64, copy=True)
             self.value = torch.zeros_like(self.origin, dtype=torch.float64)
 
     def add(self, tensor: Tensor, fraction: float | None) -> None:
@@ -137,3 +150,26 @@ class _RunningTensor:
         if self.origin is None:
             return self.value.to(self.dtype)
         return (self.origin + self.value.round().to(torch.int64)).to(self.dtype)
+
+
+def _add_all(
+    running: Mapping[str, _RunningTensor], tensors: Tensors, fraction: float | None
+) -> None:
+    """On a GPU, those that need no conversion are added in one call."""
+    values, added = [], []
+    for name, own in running.items():
+        tensor, value = tensors[name], own.value
+        is_ready = own.origin is None and (tensor.dtype, tensor.device) == (
+            value.dtype,
+            value.device,
+        )
+        if is_ready and own.is_on_gpu:
+            values.append(value)
+            added.append(tensor)
+        else:
+            own.add(tensor, fraction)
+    with torch.no_grad():
+        if values and fraction is None:
+            torch._foreach_add_(values, added)
+        elif values and fraction is not None:
+            torch._foreach_lerp_(values, added, fraction)

@@ -23,6 +23,7 @@ from torch.nn.utils import parametrize
 
 from endpoint_functions.code import unpack
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.tensor_hooks import hooks_of
 from endpoint_functions.common.weights import is_dense
 from endpoint_functions.wire.tensors import raw_bytes
 from orchestrator.shipping.modules import imported_by, sources_of
@@ -134,7 +135,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor) and not tensor.is_meta:
             is_parameter = isinstance(tensor, nn.Parameter)
             args = self._data_of(tensor), is_parameter, tensor.requires_grad and tensor.is_leaf
-            attributes = vars(tensor) or None
+            hooks = hooks_of(tensor) if tensor.requires_grad and tensor.is_leaf else ([], [])
+            attributes = (
+                vars(tensor) | {unpack.HOOKS: hooks} if any(hooks) else vars(tensor)
+            ) or None
             return unpack.make_tensor, args, attributes, None, None, unpack.set_attributes
         if isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
             return NotImplemented

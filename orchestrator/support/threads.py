@@ -1,5 +1,6 @@
 """Torch's process-wide settings, which the orchestrator shares with the user's own code."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,13 @@ from orchestrator.support.limits import affordable_cores
 def cores() -> int:
     """The cores that this process may use, under affinity, cgroup and process limits."""
     return min(int(loky.cpu_count()), affordable_cores())
+
+
+def worker_threads(workers: int) -> int:
+    """For each of so many local workers: its part of the cores, and at most OMP_NUM_THREADS."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    share = max(1, cores() // workers)
+    return min(share, int(asked)) if asked.isdecimal() and int(asked) else share
 
 
 @contextmanager

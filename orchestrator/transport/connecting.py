@@ -7,7 +7,7 @@ from endpoint_functions.bootstrap import workspace_path
 from endpoint_functions.site.workspace import Workspace
 from endpoint_functions.wire.messages import Json
 from orchestrator.storage.blobs import BlobStore
-from orchestrator.support.threads import cores
+from orchestrator.support.threads import cores, worker_threads
 from orchestrator.transport.caller import RetryingCaller
 from orchestrator.transport.carriers import Carrier
 from orchestrator.transport.carriers.chunks import ChunkCarrier
@@ -64,7 +64,7 @@ def open_transport(
     carrier: Carrier
     if site.is_local:
         root = workspace_path(site.workspace).expanduser().absolute()
-        constants |= {"workspace": str(root), "threads": max(1, cores() // pool_size)}
+        constants |= {"workspace": str(root), "threads": worker_threads(pool_size)}
         caller = RetryingCaller(channel, constants, probing=False)
         carrier = DiskCarrier(Workspace(root, run))
     elif isinstance(channel, SshChannel):

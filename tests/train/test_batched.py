@@ -2,8 +2,10 @@
 
 import copy
 import math
+import random
 from collections import OrderedDict
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -188,9 +190,43 @@ def with_a_loose_constraint(net, inputs):
     return by_position(net, inputs)
 
 
-SUITED = [by_position, as_more_rows, with_a_layer_twice, with_more_outputs]
+def filling_gaps(net, inputs):
+    """Only on some values does it mix the samples."""
+    return by_position(net, inputs.where(inputs < 6, inputs.mean(0)))
+
+
+def through_numpy(net, inputs):
+    values = inputs.numpy()
+    return by_position(net, torch.from_numpy(np.where(values < 6, values, values.mean(0))))
+
+
+def by_place_in_the_batch(net, inputs):
+    return by_position(net, inputs + (torch.arange(len(inputs)) > 30)[:, None])
+
+
+def seldom_skipping(net, inputs):
+    return by_position(net, inputs * (random.random() < 0.9))
+
+
+def with_a_hook_on_a_value(net, inputs):
+    outputs = by_position(net, inputs)
+    if outputs.requires_grad:
+        outputs.register_hook(lambda gradient: gradient - gradient.mean(0))
+    return outputs
+
+
+def with_some_columns(net, inputs):
+    return by_position(net, torch.cat([inputs[:, [3, 0]], inputs[:, 1:3].softmax(-1)], 1))
+
+
+def other_for_large_batches(net, inputs):
+    return by_position(net, inputs * (2 if len(inputs) > 50 else 1))
+
+
+SUITED = [with_some_columns, by_position, as_more_rows, with_a_layer_twice, with_more_outputs]
 UNSUITED = [positions_first, in_reverse, reading_a_weight, without_a_layer, scaled_by_the_batch]
-UNSUITED += [with_a_loose_constraint]
+UNSUITED += [with_a_loose_constraint, filling_gaps, through_numpy, by_place_in_the_batch]
+UNSUITED += [seldom_skipping, with_a_hook_on_a_value]
 
 
 @pytest.mark.slow
@@ -202,7 +238,7 @@ def test_any_forward_trains_as_it_would_alone(forward, group_sizes, monkeypatch)
     training = Training(lr=0.1, batch_size=8, weight_decay=0.1)
     sites = [site("a", uneven_clients())]
     assert_equals_one_by_one(monkeypatch, sites, Written(forward), training=training)
-    assert group_sizes == [20 if forward in SUITED else None] * 2
+    assert group_sizes == [20, 20] * (forward in SUITED)
 
 
 @pytest.mark.slow
@@ -220,6 +256,18 @@ def test_other_objectives_equal_their_own_turns(objective, group_sizes, monkeypa
 def test_weights_in_half_precision_take_their_own_turns(group_sizes):
     run = run_on(blobs(180), small_net().bfloat16())
     assert (group_sizes, run.history[0]["clients"]) == ([], 9)
+
+
+def test_what_the_gate_cannot_see_is_caught_by_the_comparison(group_sizes, monkeypatch):
+    sites, model = [site("a", uneven_clients())], Written(other_for_large_batches)
+    [event] = train(sites, model).events
+    assert "so they train one at a time" in event["message"] and group_sizes == [None]
+    assert_equals_one_by_one(monkeypatch, sites, model)
+
+
+def test_replay_false_keeps_every_client_alone(group_sizes):
+    run_on(blobs(180), replay=False)
+    assert group_sizes == []
 
 
 def clipped_by_norm(layer, gradients):
@@ -265,7 +313,7 @@ class Centring(nn.Module):
 def test_a_model_that_mixes_a_batchs_samples_is_never_padded(group_sizes, monkeypatch):
     model = nn.Sequential(Centring(), small_net())
     assert_equals_one_by_one(monkeypatch, [site("a", uneven_clients())], model)
-    assert group_sizes == [None, None]
+    assert group_sizes == []
 
 
 def test_targets_that_are_ignored_are_never_padded(group_sizes, monkeypatch):
@@ -296,7 +344,7 @@ def test_alike_clients_give_on_the_device_what_they_give_on_the_cpu(other_device
 
 def test_a_model_that_draws_random_numbers_trains_client_by_client(group_sizes):
     run = run_on(blobs(180), nn.Sequential(nn.Dropout(0.2), small_net()))
-    assert group_sizes == [None, None]
+    assert group_sizes == []
     assert run.history[1]["train_loss"] < run.history[0]["train_loss"]
 
 

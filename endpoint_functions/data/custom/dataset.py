@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
+from endpoint_functions.common.directory import own_directory, work_in
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.custom.loader import Loaded, Streamed
 from endpoint_functions.data.custom.wrappers import Collate, collate_of, random_parts, reseed
@@ -78,6 +79,7 @@ class UserDataset(Field[UserDatasetEncoder]):
         if not isinstance(dataset, Sized) and not self.streams:
             raise FedspanError(f"{type(dataset).__name__} has no __len__. Give it one.")
         self.size = len(dataset) if isinstance(dataset, Sized) else sum(1 for _ in dataset)
+        self._directory = own_directory()
         self._collate = collate or collate_of(dataset)
         self.random_parts = random_parts(dataset)
         self.tensors = None if self._collate else _tensors(dataset)
@@ -133,6 +135,7 @@ class UserDataset(Field[UserDatasetEncoder]):
         return (self.dataset[row] for row in dict.fromkeys([0, self.size - 1, *drawn]))
 
     def read(self, rows: Rows) -> Batch:
+        work_in(self._directory)  # pooled clients are read side by side
         reseed(self.random_parts)
         return self.collate([self.dataset[row] for row in rows.tolist()])
 

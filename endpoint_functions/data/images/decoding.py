@@ -15,9 +15,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.images.field import Images, channel_moments, pooled
-from endpoint_functions.data.samples import Rows
+from endpoint_functions.common.seeding import seeded
+from endpoint_functions.data.images.augmentation import stock_parts
+from endpoint_functions.data.images.encoders import ImageEncoder
+from endpoint_functions.data.images.field import Images, channel_moments, pooled, scaling_on
+from endpoint_functions.data.images.jpeg import JpegDecoder
+from endpoint_functions.data.samples import DeviceReader, Rows
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.survey.disclosure import FEWEST_SAMPLES
 
@@ -64,6 +69,33 @@ class ImageFiles(Images):
                 return torch.from_numpy(decode(image, self.paths[row], enough))[None]
 
         return _in_threads(decoded, rows.tolist())
+
+    def device_reader(self, encoder: ImageEncoder, device: torch.device) -> DeviceReader | None:
+        """Photographs are decoded there, and each goes through torchvision's transform there."""
+        if resident := super().device_reader(encoder, device):
+            return resident
+        are_files = len(self) and type(self).open is ImageFiles.open
+        if not are_files or stock_parts(self.transform) is None:
+            return None
+        decoder = JpegDecoder(
+            self.paths, lambda row: next(iter(self.read(np.array([row]))))[0], device
+        )
+        scale = scaling_on(encoder, device)
+
+        def read(rows: Tensor) -> Tensor:
+            images = decoder.read(rows.numpy())
+            changed = (self._augment(own) if self.augments else own[None] for own in images)
+            return scale(torch.cat([encoder.fit(own) for own in changed]))
+
+        if not decoder.suits():
+            return None
+        try:
+            with seeded(0):
+                read(torch.arange(1))
+        except Exception as error:  # a few transforms, such as JPEG, run only on a CPU
+            raise_if_task_is_over(error, device)
+            return None
+        return DeviceReader(read, math.prod(encoder.shape))
 
     @property
     def _stride(self) -> int:

@@ -70,17 +70,18 @@ class ImageEncoder(Encoder):
     def encode(self, images: Iterable[Tensor]) -> Tensor:
         """From images (1 or 3, height, width) with values in [0, 1], or batches of such."""
         mean, std = self._scaling
-        batches = [self._fit(image if image.ndim == 4 else image[None]) for image in images]
+        batches = [self.fit(image if image.ndim == 4 else image[None]) for image in images]
         counts = [len(batch) for batch in batches]
         inputs = torch.empty(sum(counts), *self.shape)
         for batch, out in zip(batches, inputs.split(counts), strict=True):
             torch.sub(batch, mean, out=out)
         return inputs.div_(std)
 
-    def _fit(self, batch: Tensor) -> Tensor:
+    def fit(self, batch: Tensor) -> Tensor:
+        """In its size and channels, but not yet scaled."""
         channels, *size = self.shape
         if batch.shape[1] > channels:
-            batch = (batch * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+            batch = (batch * batch.new_tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
         if self.crop is not None:
             height, width = batch.shape[2:]
             scale = self.crop * min(height / size[0], width / size[1])

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from endpoint_functions.common.device import sent
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.arrays.field import Array, bytes_held
+from endpoint_functions.data.images.augmentation import for_batches
 from endpoint_functions.data.images.encoders import ImageEncoder
 from endpoint_functions.data.preprocessor import Json
-from endpoint_functions.data.samples import Rows
+from endpoint_functions.data.samples import DeviceReader, Rows
 from endpoint_functions.data.sources.fields import RESIDENT_BYTES, Field
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.survey.summaries import pool
@@ -79,6 +81,30 @@ class Images(Field[ImageEncoder]):
             return None
         return self.encode_in_chunks(encoder, encoder.shape, 256)
 
+    def device_reader(self, encoder: ImageEncoder, device: torch.device) -> DeviceReader | None:
+        """Images of one size stay on the device if they fit, and are augmented there."""
+        augment = for_batches(self.transform) if self.augments else None
+        if augment is None or (whole := self._as_one_tensor()) is None:
+            return None
+        whole, scale = whole.to(device), scaling_on(encoder, device)
+
+        def read(rows: Tensor) -> Tensor:
+            return scale(encoder.fit(augment(whole.index_select(0, sent(rows, device)))))
+
+        return DeviceReader(read, max(whole[0].numel(), math.prod(encoder.shape)))
+
+    def _as_one_tensor(self) -> Tensor | None:
+        whole, filled = None, 0
+        for start in range(0, len(self), 256):
+            for batch in self.read(np.arange(start, min(start + 256, len(self)))):
+                if whole is None and len(self) * batch[0].nbytes <= 4 * RESIDENT_BYTES:
+                    whole = batch.new_empty(len(self), *batch.shape[1:])
+                if whole is None or batch.shape[1:] != whole.shape[1:]:
+                    return None
+                whole[filled : filled + len(batch)] = batch
+                filled += len(batch)
+        return whole
+
     def _augment(self, image: Tensor) -> Tensor:
         rule = "transform must take and return a (channels, height, width) tensor in [0, 1]"
         try:
@@ -88,6 +114,13 @@ class Images(Field[ImageEncoder]):
         if not isinstance(changed, Tensor) or changed.ndim != 3:
             raise FedspanError(f"{rule}, but it returned a {type(changed).__name__}.")
         return changed[None]
+
+
+def scaling_on(encoder: ImageEncoder, device: torch.device) -> Callable[[Tensor], Tensor]:
+    mean, std = (
+        torch.tensor(own, device=device)[:, None, None] for own in (encoder.mean, encoder.std)
+    )
+    return lambda images: (images - mean) / std
 
 
 class ImageArray(Images):

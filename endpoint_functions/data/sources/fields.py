@@ -11,9 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from endpoint_functions.common.capabilities import capabilities
+from endpoint_functions.common.device import sent
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.preprocessor import Encoder, Json, Preprocessor
-from endpoint_functions.data.samples import Batch, BatchReader, OnDemand, Resident, Rows, Sampler
+from endpoint_functions.data.samples import (
+    Batch,
+    BatchReader,
+    DeviceReader,
+    OnDemand,
+    Resident,
+    Rows,
+    Sampler,
+)
 from endpoint_functions.data.sources.names import Categorical, normalize_name
 
 RESIDENT_BYTES = 256 * 2**20  # encoded inputs up to this size are kept as one tensor
@@ -62,6 +72,10 @@ class Field(ABC, Generic[E]):
 
     def encode_all(self, encoder: E, device: torch.device) -> Tensor | None:
         """Every row as one CPU tensor, if that is worth keeping on `device`."""
+        return None
+
+    def device_reader(self, encoder: E, device: torch.device) -> DeviceReader | None:
+        """A way for a GPU to make this side of the training batches, in place of loaders."""
         return None
 
     def encode_in_chunks(self, encoder: E, shape: Sequence[int], chunk_rows: int) -> Tensor:
@@ -138,7 +152,18 @@ class RawData:
         if len(tensors) == 2:
             inputs, targets = (tensor.to(device) for tensor in tensors)
             return lambda rows: Resident(rows, inputs, targets), held
-        return lambda rows: OnDemand(rows, sides), held
+        on_device = None
+        if training and capabilities(device).graphs and isinstance(sides[-1], Tensor):
+            on_device = self._device_reader(preprocessor, sides[-1], device) if sides[1:] else None
+        return lambda rows: OnDemand(rows, sides, on_device), held
+
+    def _device_reader(
+        self, preprocessor: Preprocessor, targets: Tensor, device: torch.device
+    ) -> DeviceReader | None:
+        inputs = self.inputs.device_reader(self.inputs.encoder(preprocessor), device)
+        if inputs is None:
+            return None
+        return inputs._replace(read=lambda rows: (inputs.read(rows), sent(targets[rows], device)))
 
 
 TrainTest = tuple[RawData, RawData | None]  # None: the source has no test samples of its own

@@ -13,7 +13,7 @@ from endpoint_functions.common.capabilities import capabilities
 from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.data.samples import Resident, Samples
 from endpoint_functions.objectives.base import is_pure
-from endpoint_functions.train.batched.trials import is_dense_network, keeps_samples_apart
+from endpoint_functions.train.batched.trials import is_dense_network, trial_of
 from endpoint_functions.train.optimizers import is_plain_sgd
 from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
@@ -27,8 +27,8 @@ MOST_PADDED = 128
 """Samples in a batch that others may be padded to. A larger one gains little from a group."""
 MOST_STEPS = 100
 """A group does not watch the clock, so it must be brief."""
-DENSE_BATCH_VALUES = 1 << 22
-"""In one batch that a dense network is measured on, at its inputs or at its widest layer."""
+BATCH_VALUES = 1 << 22
+"""In one batch that is measured, at its inputs or at a dense network's widest layer."""
 
 Group = list[tuple[Assignment, Resident]]
 
@@ -40,6 +40,7 @@ def choose_groups(
 
     `mu` is the learner's proximal term, 0 for FedAvg.
     """
+    worker.replica.reset()
     if len(assignments) < FEWEST_ALIKE or not _is_ordinary(worker):
         return []
     weights = sum(parameter.numel() for parameter in worker.replica.parameters.values())
@@ -47,6 +48,10 @@ def choose_groups(
     if largest < FEWEST_ALIKE:
         return []
     clients = _small_clients(worker, assignments)
+    if len(clients) < FEWEST_ALIKE:
+        return []
+    if trial_of(worker.replica, clients[0][1].inputs[:1], trains=True).objection:
+        return []
     alike: dict[tuple[int, int], Group] = {}
     for assignment, samples in clients:
         alike.setdefault(likeness(samples), []).append((assignment, samples))
@@ -65,15 +70,22 @@ def choose_groups(
 def pooled_training(worker: WorkerView, samples: Samples) -> Training | None:
     """The settings to measure several clients' samples with, if they may share their batches."""
     training, model = worker.training, worker.replica.model
-    if not is_pure(worker.objective):
+    if training.replay is False or not is_pure(worker.objective):
         return None
-    inputs, _ = samples.take(torch.arange(min(len(samples), 4)))
-    if len(inputs) and not keeps_samples_apart(model.eval(), inputs):
-        return None
-    if not len(inputs) or training.eval_batch_size or not is_dense_network(model):
+    if not len(samples):
         return training
-    widest = max(512, inputs[0].numel(), *(max(weight.shape) for weight in model.parameters()))
-    return replace(training, eval_batch_size=max(256, DENSE_BATCH_VALUES // widest))
+    sample, _ = samples.take(torch.arange(1))
+    if trial_of(worker.replica, sample, trains=False).objection:
+        return None
+    if training.eval_batch_size:
+        return training
+    if is_dense_network(model):
+        widest = max(512, sample.numel(), *(max(weight.shape) for weight in model.parameters()))
+    elif capabilities(worker.device).graphs:  # there a batch's cost is mostly Python's
+        widest = max(2048, sample.numel())
+    else:
+        return training
+    return replace(training, eval_batch_size=max(256, BATCH_VALUES // widest))
 
 
 def likeness(samples: Resident) -> tuple[int, int]:
@@ -84,7 +96,8 @@ def likeness(samples: Resident) -> tuple[int, int]:
 def _is_ordinary(worker: WorkerView) -> bool:
     training, replica = worker.training, worker.replica
     return (
-        capabilities(worker.device).batched_operations
+        training.replay is not False
+        and capabilities(worker.device).batched_operations
         and is_pure(worker.objective)
         and is_plain_sgd(training)
         and (training.precision, training.processes, training.nodes) == ("fp32", 1, 1)
@@ -93,7 +106,6 @@ def _is_ordinary(worker: WorkerView) -> bool:
         and training.accumulate == 1
         and not replica.taken_out_of_eval
         and is_dense_network(replica.model)
-        and not any(m._backward_hooks or m._backward_pre_hooks for m in replica.model.modules())
         # In half precision, another order of sums would differ by more than rounding.
         and all(weight.dtype.itemsize >= 4 for weight in replica.parameters.values())
         and len(replica.tensors) == len(replica.parameters)
@@ -109,7 +121,9 @@ def _small_clients(worker: WorkerView, assignments: Sequence[Assignment]) -> Gro
             raise_if_task_is_over(error, worker.device)
             continue
         steps = training.steps or training.epochs * len(samples) / training.batch_size
-        is_plain = type(samples) is Resident and not (samples.own_order or assignment.groups)
+        is_plain = type(samples) is Resident and not (
+            samples.own_order or assignment.groups or assignment.state
+        )
         if isinstance(samples, Resident) and is_plain and len(samples) and steps <= MOST_STEPS:
             clients.append((assignment, samples))
     return clients

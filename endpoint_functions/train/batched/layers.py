@@ -1,7 +1,7 @@
 """The weights of a model's linear layers, as each client of a group has them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 
 import torch
@@ -48,13 +48,6 @@ class Whole:
         # `t` lays a matrix out as the gradient of a product is, and leaves a bias alone.
         self.stack = Stack(start.t(), clients)
         self.stacks = [self.stack]
-
-    @classmethod
-    def of_each(cls, weights: Tensor) -> "Whole":
-        """For clients that differ from the start."""
-        whole = cls(weights[0], len(weights))
-        whole.stack.values.copy_(weights.transpose(1, -1))
-        return whole
 
     def times(self, inputs: Tensor) -> Tensor:
         return torch.bmm(inputs, self.stack.track(len(inputs)))
@@ -107,6 +100,17 @@ def gains_from_factors(weight: Tensor, steps: Sequence[int], batch_size: int) ->
     return weight.ndim == 2 and of_products < STACK_COST * sum(steps) * weight.numel()
 
 
+@contextmanager
+def with_forwards(forwards: Mapping[nn.Linear, Callable[..., Tensor]]) -> Iterator[None]:
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module in forwards:
+            vars(module).pop("forward", None)
+
+
 class Layers:
     """A dense network whose linear layers use a group's weights, named as in its state dict."""
 
@@ -124,16 +128,12 @@ class Layers:
     def mean(self, shares: Tensor) -> dict[str, Tensor]:
         return {name: weight.mean(shares) for name, weight in self._weights.items()}
 
-    @contextmanager
-    def in_model(self, active: int) -> Iterator[None]:
+    def in_model(self, active: int) -> AbstractContextManager[None]:
         """Meanwhile the model takes a batch of that many equal parts, one for each client."""
-        try:
-            for prefix, module in self._linear.items():
-                vars(module)["forward"] = partial(self._forward, prefix, active)
-            yield
-        finally:
-            for module in self._linear.values():
-                vars(module).pop("forward", None)
+        linear = self._linear.items()
+        return with_forwards(
+            {own: partial(self._forward, prefix, active) for prefix, own in linear}
+        )
 
     def _forward(self, prefix: str, active: int, input: Tensor) -> Tensor:
         outputs = self._weights[f"{prefix}weight"].times(input.reshape(active, -1, input.shape[-1]))

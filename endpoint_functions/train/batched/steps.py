@@ -19,7 +19,7 @@ from endpoint_functions.train.batched.layers import (
     gains_from_factors,
 )
 from endpoint_functions.train.batched.losses import Losses
-from endpoint_functions.train.batched.trials import has_one_row_a_sample, keeps_clients_apart
+from endpoint_functions.train.batched.trials import trial_of
 from endpoint_functions.train.batches import Batches
 from endpoint_functions.train.client import client_seed
 from endpoint_functions.train.settings import Training
@@ -39,7 +39,7 @@ class Trained(NamedTuple):
 def train_group(worker: WorkerView, group: Group, mu: float) -> tuple[Update, list[Trained]] | None:
     """The clients' mean update, and what each did.
 
-    None if the model does not suit a group or a client went wrong: their own turns will say which.
+    None if anything went wrong: their own turns will say what.
     """
     # The clients that still have a step to take are then always the first ones.
     group = sorted(group, key=lambda client: -len(client[1]))
@@ -70,7 +70,7 @@ def _fit(
 ) -> tuple[Layers, Tensor]:
     """The trained weights, and each client's mean loss."""
     training, model = worker.training, worker.replica.model
-    worker.replica.train(model)
+    worker.replica.reset()
     samples = [own for _, own in group]
     plans = [list(own.indices()) for own in batches]
     layers = _layers(worker, samples, plans)
@@ -80,20 +80,34 @@ def _fit(
         active, sizes = len(indices), torch.tensor(list(map(len, indices)))
         inputs, targets = take_from_each(samples[:active], pad_sequence(indices, batch_first=True))
         with layers.in_model(active):
-            outputs = main_output(model(inputs))
+            outputs = main_output(model(inputs.clone() if not step else inputs))
+        if not step:
+            _compare(worker, inputs, outputs, sizes)
         losses.backward(outputs, targets, sizes)
         for stack in layers.stacks():
             _descend(stack, active, training, lr, mu if step else 0)
     return layers, losses.sums() / torch.tensor([own.seen for own in batches])
 
 
+@torch.no_grad()
+def _compare(worker: WorkerView, inputs: Tensor, outputs: Tensor, sizes: Tensor) -> None:
+    """At the first step, the last client's outputs must be those of the model on its own batch."""
+    worker.replica.load(worker.received()["model"])
+    first = len(inputs) - len(inputs) // len(sizes)
+    rows = slice(first, first + int(sizes[-1]))
+    alone = main_output(worker.replica.model(inputs[rows]))
+    if (outputs[rows] - alone).norm() > 1e-2 * alone.norm() + 1e-6:
+        worker.notice(
+            "the model gives a client other outputs in a batch with other clients' samples, so "
+            "they train one at a time. Training(replay=False) spares this trial"
+        )
+        raise ValueError("a batched step differed from an ordinary one")
+
+
 def _layers(worker: WorkerView, samples: list[Resident], plans: list[list[Tensor]]) -> Layers:
     """The weights that the round starts from, each in the form that is quicker."""
     model, steps, batch_size = worker.replica.model, list(map(len, plans)), len(plans[0][0])
-    like = samples[0].inputs
-    if not keeps_clients_apart(model, like):
-        raise ValueError("the model does not keep the clients of a batch apart")
-    may_factor = has_one_row_a_sample(model, like)
+    may_factor = trial_of(worker.replica, samples[0].inputs[:1], trains=True).has_one_row_a_sample
     weights: dict[str, Whole | Factored] = {}
     for name, start in worker.received()["model"].items():
         factored = may_factor and gains_from_factors(start, steps, batch_size)

@@ -1,25 +1,33 @@
-"""What a model does with a batch, found by trying it once.
+"""Whether several clients' samples may share a model's batches, as the gate finds out once."""
 
-Outputs are compared for random weights and inputs, as the real ones may be zeros that hide a fault.
-One side goes through `vmap`, which raises if the model draws random numbers or branches on data.
-"""
-
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial, wraps
-from typing import Any
+from collections import Counter
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.nn import functional
 
+from endpoint_functions.common.device import raise_if_task_is_over
+from endpoint_functions.common.tensor_hooks import hooks_of
+from endpoint_functions.models.copies import own_copy
 from endpoint_functions.objectives.batches import main_output
-from endpoint_functions.train.batched.layers import Layers, Whole
+from endpoint_functions.train.batched.layers import with_forwards
+from endpoint_functions.train.gate import KeepsRowsApart, watching
+from endpoint_functions.train.replica import Replica
 
-Trial = Callable[[nn.Module, Tensor], bool]
+_SIZES = (2, 11)
+"""Of the batches that are watched. The model must do the same with both."""
 
-_CLIENTS, _ROWS = 3, 5
+
+class Trial(NamedTuple):
+    objection: str | None
+    has_one_row_a_sample: bool = False
+    """Whether each linear layer takes a sample once, and not at every position or time step."""
+
+
+_trials: WeakKeyDictionary[Replica, dict[bool, Trial]] = WeakKeyDictionary()
 
 
 def is_dense_network(model: nn.Module) -> bool:
@@ -31,97 +39,71 @@ def is_dense_network(model: nn.Module) -> bool:
     )
 
 
-def _once_for_each_model(trial: Trial) -> Trial:
-    results: WeakKeyDictionary[nn.Module, dict[bool, bool]] = WeakKeyDictionary()
-
-    @wraps(trial)
-    def remembered(model: nn.Module, like: Tensor) -> bool:
-        known = results.setdefault(model, {})
-        if model.training not in known:
-            # There is no telling which integers a model takes.
-            known[model.training] = like.is_floating_point() and trial(model, like)
-        return known[model.training]
-
-    return remembered
-
-
-@_once_for_each_model
-@torch.no_grad()
-def keeps_samples_apart(model: nn.Module, like: Tensor) -> bool:
-    """Whether no sample's output depends on the rest of its batch."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(4, *like.shape[1:], generator=generator).to(like)
-    weights = {name: _random(own, generator) for name, own in model.named_parameters()}
-    outputs = partial(_call, model, weights)
-    alone = torch.func.vmap(outputs)(inputs.unsqueeze(1)).squeeze(1)
-    return _agree(outputs(inputs), alone)
+def trial_of(replica: Replica, sample: Tensor, *, trains: bool) -> Trial:
+    """`sample` is a batch of one. To train, each client must have weights of its own too."""
+    known = _trials.setdefault(replica, {})
+    if trains not in known:
+        try:
+            known[trains] = _try(replica, sample, trains)
+        except Exception as error:  # if it is the model's own, the clients' turns will name it
+            raise_if_task_is_over(error, replica.device)
+            known[trains] = Trial("it failed on a trial batch")
+        replica.reset()
+    return known[trains]
 
 
-@_once_for_each_model
-def keeps_clients_apart(model: nn.Module, like: Tensor) -> bool:
-    """Whether `Layers` gives each client the outputs of its own weights.
+def _try(replica: Replica, sample: Tensor, trains: bool) -> Trial:
+    with torch.no_grad():  # libraries set themselves up
+        _fresh(replica, trains)(torch.cat([sample.cpu() if trains else sample] * 2))
+    few, many = (_watch(replica, torch.cat([sample] * size), trains) for size in _SIZES)
+    if few[0].objection or few[1] == many[1]:
+        return few[0] if few[0].objection else many[0]
+    return Trial(many[0].objection or "what it computes depends on the size of the batch")
 
-    It does not if the model mixes or reorders a batch's samples, or uses a weight for itself.
-    """
-    generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(_CLIENTS, _ROWS, *like.shape[1:], generator=generator).to(like)
-    weights = {
-        name: torch.stack([_random(own, generator) for _ in range(_CLIENTS)]).requires_grad_()
-        for name, own in model.named_parameters()
+
+def _fresh(replica: Replica, trains: bool) -> nn.Module:
+    """A model that trains in groups is small, so a copy of it is tried on the CPU."""
+    replica.reset()
+    return own_copy(replica.model) if trains else replica.model.eval()
+
+
+def _watch(replica: Replica, batch: Tensor, trains: bool) -> tuple[Trial, list[object]]:
+    """The verdict on one batch, and the operations that it took."""
+    model, rows = _fresh(replica, trains), Counter[nn.Module]()
+    batch = batch.cpu() if trains else batch
+    linear = [own for own in model.modules() if trains and isinstance(own, nn.Linear)]
+    stand_ins = {
+        own: [w.detach().clone().requires_grad_() for w in own.parameters()] for own in linear
     }
-    layers = Layers(model, {name: Whole.of_each(own.detach()) for name, own in weights.items()})
-    alone = torch.func.vmap(partial(_call, model))(weights, inputs.clone())
-    # This raises if a layer is unused, or its inputs are overwritten later.
-    torch.autograd.grad(alone.sum(), list(weights.values()))
-    with torch.no_grad(), layers.in_model(_CLIENTS), _OutOfBounds(model):
-        together = main_output(model(inputs.flatten(0, 1)))
-    return _agree(together, alone.flatten(0, 1))
+    weights = [*model.parameters(), *replica.model.parameters()] if trains else []
+    rule = KeepsRowsApart(batch, forbidden=weights)
+
+    def forward(layer: nn.Linear, input: Tensor) -> Tensor:
+        rows[layer] += input.shape[:-1].numel()
+        if not rule.stems_from_batch(input):
+            watch.objection = watch.objection or "one of its layers is not given the batch"
+        return functional.linear(input, *stand_ins[layer])
+
+    forwards = with_forwards({layer: partial(forward, layer) for layer in linear})
+    with torch.set_grad_enabled(trains), forwards, watching({"model": model}, rule) as watch:
+        outputs = main_output(model(batch))
+    objection = watch.objection
+    if not (objection or (rule.stems_from_batch(outputs) and len(outputs) == len(batch))):
+        objection = "it does not give one output for each sample"
+    if trains and not objection:
+        # This raises if a layer is unused, or its inputs are overwritten later.
+        torch.autograd.grad(outputs.sum(), [w for own in stand_ins.values() for w in own])
+        registers = not watch.called.isdisjoint({"register_hook", "register_prehook"})
+        if registers or any(any(hooks_of(own)) for own in weights) or _has_own_function(outputs):
+            objection = "its backward pass has hooks or functions of its own"
+    return Trial(objection, set(rows.values()) == {len(batch)}), rule.program
 
 
-class _OutOfBounds(TorchFunctionMode):
-    """Raises at any use of the model's own weights, as by a constraint that seldom binds."""
-
-    _HARMLESS = ("device", "dtype", "shape", "size")
-
-    def __init__(self, model: nn.Module) -> None:
-        self._weights = set(map(id, model.parameters()))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name not in self._HARMLESS and self._has_weight([*args, *(kwargs or {}).values()]):
-            raise ValueError("the model uses a weight outside its layer")
-        return func(*args, **(kwargs or {}))
-
-    def _has_weight(self, value: object) -> bool:
-        if isinstance(value, list | tuple):
-            return any(map(self._has_weight, value))
-        return id(value) in self._weights
-
-
-@_once_for_each_model
-@torch.no_grad()
-def has_one_row_a_sample(model: nn.Module, like: Tensor) -> bool:
-    """Whether each linear layer takes a sample once, and not at every position or time step."""
-    rows = {module: 0 for module in model.modules() if isinstance(module, nn.Linear)}
-
-    def count(layer: nn.Linear, _: Any, outputs: Tensor) -> None:
-        rows[layer] += outputs.shape[:-1].numel()
-
-    with ExitStack() as hooks:
-        for layer in rows:
-            hooks.enter_context(layer.register_forward_hook(count))
-        model(like.new_zeros(_ROWS, *like.shape[1:]))
-    return set(rows.values()) == {_ROWS}
-
-
-def _call(model: nn.Module, weights: dict[str, Tensor], batch: Tensor) -> Any:
-    return main_output(torch.func.functional_call(model, weights, (batch,)))
-
-
-def _random(like: Tensor, generator: torch.Generator) -> Tensor:
-    values: Tensor = torch.randn(like.shape, generator=generator) / like.shape[-1] ** 0.5
-    return values.to(like)
-
-
-def _agree(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and torch.allclose(one, other, rtol=1e-3, atol=1e-4)
+def _has_own_function(outputs: Tensor) -> bool:
+    """A module's backward hooks are such functions too."""
+    nodes, seen = [outputs.grad_fn], set[Any]()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
