@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from dataclasses import MISSING, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
@@ -65,7 +65,7 @@ class Encoder(ABC):
     @classmethod
     def from_schema(cls: type[E], schema: Json) -> E:
         for key in cls._keys():
-            if key.default is MISSING and key.name not in schema:
+            if key.default is dataclasses.MISSING and key.name not in schema:
                 raise FedspanError(
                     f"this data is of the kind {cls.kind!r}, but the model's preprocessing has no "
                     f"{key.name!r} for that. Give data of the kind that the model was trained on."

@@ -20,7 +20,6 @@ from orchestrator.support.progress import log
 
 BATCH_SIZE = 64
 LARGE_BATCH_SIZE = 4  # of samples whose outputs or layers are as large as an image
-TABLE_VALUES = 2**16  # in a batch of rows, which are small
 
 
 def predictions(model: nn.Module, info: Json, source: Any) -> Iterator[Prediction]:
@@ -39,6 +38,11 @@ def predictions(model: nn.Module, info: Json, source: Any) -> Iterator[Predictio
         for prediction in found:
             yield {"sample": names[row] if names else str(row + 1), **prediction}
             row += 1
+
+
+def rows_at_once(schema: Json) -> int:
+    """A table's rows are small, so a batch has many."""
+    return int(min(max(BATCH_SIZE, 2**17 // schema["shape"][0]), 2048))
 
 
 def call(model: nn.Module, inputs: Any) -> Any:
@@ -83,7 +87,7 @@ def _open(
     for notice in samples.notices:
         log.warning("%s", notice)
     if preprocessor.inputs.kind == "table":
-        return (), samples.batches(max(BATCH_SIZE, TABLE_VALUES // preprocessor.schema["shape"][0]))
+        return (), samples.batches(rows_at_once(preprocessor.schema))
     large = preprocessor.schema.get("target") in ("masks", "boxes")
     return samples.names, samples.batches(LARGE_BATCH_SIZE if large else BATCH_SIZE)
 

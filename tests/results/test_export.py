@@ -79,11 +79,11 @@ def test_a_table_with_gaps_new_categories_and_another_order(colleague):
     lines = [["Red", "", "19.5"], ["white", "0.3", "NA"], ["", "?", "0"], [" tabby", "-1", "1e1"]]
     with samples.table("new.csv", ["Coat", "Age", "Weight"], lines).open() as file:
         card = assert_hands_over(colleague, run, list(csv.DictReader(file)), "new.csv")
-    assert "| a | 81 | 9 |" in card
+    assert "| a | {samples} | {test_samples} |".format(**run.history[-1]) in card
     assert f"| test accuracy | {run.history[-1]['test_accuracy']:.1%} |" in card
     assert "2 rounds of FedAvg" in card
     script = Path("export/predict.py").read_text()
-    assert not re.search("numpy|PIL|orchestrator|endpoint_functions", script)
+    assert not re.search("pyarrow|PIL|def agree|orchestrator|endpoint_functions", script)
 
 
 def test_arrays_and_several_targets_in_their_own_units(colleague):

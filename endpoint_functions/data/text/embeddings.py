@@ -1,15 +1,19 @@
 """Word vectors in the text form of GloVe, word2vec and fastText: a word and its numbers a line."""
 
 import hashlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.sources.files import text_blocks
 from endpoint_functions.data.sources.formats import refuse_format
+from endpoint_functions.data.text.tokenizers import words
 
 LONGEST_LINE = 2**20
 
@@ -46,8 +50,13 @@ class Embeddings:
     def nbytes(self) -> int:
         return (200 + 4 * self.width) * len(self._vectors)
 
-    def mean(self, found: list[str]) -> NDArray[np.float32]:
-        known = [self._vectors[word] for word in found if word in self._vectors]
+    def vectors(self, texts: Iterable[str]) -> Tensor:
+        """For each text, the mean of its words' vectors, at length 1."""
+        means = torch.from_numpy(np.fromiter(map(self._mean, texts), (np.float32, (self.width,))))
+        return functional.normalize(means, out=means)
+
+    def _mean(self, text: str) -> NDArray[np.float32]:
+        known = [self._vectors[word] for word in words(text) if word in self._vectors]
         return np.mean(known, axis=0) if known else np.zeros(self.width, np.float32)
 
 

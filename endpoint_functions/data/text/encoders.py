@@ -1,16 +1,14 @@
 """Preprocessing text. Tokens come as `input_ids` and `attention_mask`, as Hugging Face has them."""
 
 import zlib
-from collections import Counter
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.preprocessor import AT_SITE, Encoder, Json
@@ -107,28 +105,18 @@ class DocumentEncoder(TextEncoder):
         return self.shape[0]
 
     def encode(self, texts: Sequence[str]) -> Tensor | dict[str, Tensor]:
-        return self._first_tokens(texts) if self.text == "tokens" else self.vectors(texts)
+        if self.text != "tokens":
+            return self.vectors(texts)
+        return self._padded(first_tokens(texts, self._windows, self.context or 0))
 
     def vectors(self, texts: Sequence[str] | TextStore) -> Tensor:
-        values = np.empty((len(texts), self.width), np.float32)
-        for row, text in enumerate(texts):
-            values[row] = self._vector(words(text))
-        vectors = torch.from_numpy(values)
-        return functional.normalize(vectors, out=vectors)
-
-    def _first_tokens(self, texts: Iterable[str]) -> dict[str, Tensor]:
-        assert self.context is not None
-        enough = _LONGEST_TOKEN * self.context
-        return self._padded([self._windows(text[:enough])[0] for text in texts])
-
-    def _vector(self, found: list[str]) -> NDArray[np.float32]:
         if self.text != "embeddings":
-            return _hashed(found, self.width)
+            return hashed_words(texts, self.width)
         if self.embeddings is None:
             raise FedspanError(
                 "the model was trained on word vectors. Name their file in Data(embeddings=...)."
             )
-        return self.embeddings.mean(found)
+        return self.embeddings.vectors(texts)
 
 
 @dataclass(frozen=True)
@@ -173,9 +161,19 @@ def agreed_window(total: Json) -> int:
     return size
 
 
-def _hashed(found: list[str], buckets: int) -> NDArray[np.float32]:
-    """1 + log(count) in each word's bucket. Unlike `hash`, CRC-32 is the same at every site."""
-    counts = Counter(zlib.crc32(word.encode()) % buckets for word in found)
-    vector = np.zeros(buckets, np.float32)
-    vector[list(counts)] = 1 + np.log(list(counts.values()))
-    return vector
+def first_tokens(texts: Iterable[str], windows: Windows, context: int) -> list[list[int]]:
+    return [windows(text[: _LONGEST_TOKEN * context])[0] for text in texts]
+
+
+def hashed_words(texts: Iterable[str], buckets: int) -> Tensor:
+    """1 + log(count) in each word's bucket, at length 1. CRC-32 is the same at every site."""
+    hashes, ends = array("q"), [0]
+    for text in texts:
+        hashes.extend(map(zlib.crc32, map(str.encode, words(text))))
+        ends.append(len(hashes))
+    starts = np.repeat(np.arange(len(ends) - 1) * buckets, np.diff(ends))
+    places, counts = np.unique(starts + np.array(hashes) % buckets, return_counts=True)
+    rows, weights = places // buckets, 1 + np.log(counts)
+    vectors = np.zeros((len(ends) - 1, buckets), np.float32)
+    vectors.put(places, weights / np.sqrt(np.bincount(rows, weights**2))[rows])
+    return torch.from_numpy(vectors)

@@ -35,14 +35,18 @@ _BUILT_IN = {"pad": _PAD, "mask": _MASK, "special": [_PAD, _MASK, START]}
 # Indic scripts.
 _IDEOGRAPHS = r"\u3040-\u30ff\u3400-\u9fff"
 _LETTER = rf"(?:[^\W{_IDEOGRAPHS}]|[\u0300-\u036f\u0900-\u0dff])"
-_WORD = re.compile(rf"{_LETTER}{{1,40}}(?:'{_LETTER}{{1,40}})?|\S")
+# Among ASCII characters a letter is one plain class, which is found several times as quickly.
+_WORD, _ASCII_WORD = (
+    re.compile(rf"{letter}{{1,40}}(?:'{letter}{{1,40}})?|\S") for letter in (_LETTER, "[0-9a-z_]")
+)
 
 Windows = Callable[[str], list[list[int]]]  # a text as rows that each fit the model's context
 
 
 def words(text: str) -> list[str]:
     """Words and punctuation marks, whatever their letter case."""
-    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'"))
+    plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
+    return (_ASCII_WORD if plain.isascii() else _WORD).findall(plain)
 
 
 class TokenizerChoice:
@@ -100,7 +104,11 @@ class TokenizerChoice:
 def load_tokenizer(agreed: Json, context: int, site_definition: str | None) -> Windows:
     """The function that the schema's "tokenizer" describes."""
     if definition := definition_of(agreed, site_definition):
-        return _published_windows(definition, context)
+        return published_windows(unpacked(definition), context)
+    return built_in_windows(agreed, context)
+
+
+def built_in_windows(agreed: Json, context: int) -> Windows:
     numbers_of = built_in_numbers(agreed)
 
     def cut(text: str) -> list[list[int]]:
@@ -223,8 +231,7 @@ def unpacked(definition: str) -> Any:
     return tokenizer
 
 
-def _published_windows(definition: str, context: int) -> Windows:
-    tokenizer = unpacked(definition)
+def published_windows(tokenizer: Any, context: int) -> Windows:
     room = context - tokenizer.num_special_tokens_to_add(False)
 
     def cut(text: str) -> list[list[int]]:

@@ -71,7 +71,7 @@ def _write_beside(network: Network, results: Results, client: str | None, folder
         settings["tokenizer"] = dict(settings["tokenizer"], definition=None)
     texts = {
         "preprocessing.json": json.dumps(settings, indent=1),
-        "predict.py": script(inputs.encode, network, read),
+        "predict.py": script(inputs, network, read),
         "README.md": card(results, client, inputs, network, read),
     }
     for name, text in texts.items():

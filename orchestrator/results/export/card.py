@@ -105,7 +105,7 @@ def _privacy(info: Json) -> list[str]:
 def _usage(info: Json, inputs: Inputs, network: Network, read: Reader | None) -> list[str]:
     torch = f"torch {metadata.version('torch').partition('+')[0]}"
     torch += " (another version may not load it)" if network.load is load_traced else " or later"
-    libraries = ", ".join(dict.fromkeys([torch, *inputs.libraries, *network.libraries]))
+    libraries = ", ".join(dict.fromkeys([torch, "numpy", *inputs.libraries, *network.libraries]))
     opening = f"This folder holds {network.files}. It needs {libraries}, and not fedspan."
     if network.generation:
         return [opening, "Run this in the folder:", f"```python\n{network.generation}\n```"]

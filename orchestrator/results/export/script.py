@@ -4,8 +4,10 @@ import ast
 import importlib
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+from orchestrator.results.export.inputs import Inputs
 from orchestrator.results.export.network import Network
 from orchestrator.results.standalone.files import preprocessing
 from orchestrator.results.standalone.networks import load_traced
@@ -30,7 +32,7 @@ def generate(samples, max_new_tokens=20):
     """The token numbers of an answer to each sample."""
     return {load}().generate(**{encode}(samples), max_new_tokens=max_new_tokens)'''
 _PREDICT = '''\
-def predict(samples, batch_size=32):
+def predict(samples, batch_size={batch_size}):
     """A dict for each sample, with its "prediction"."""
     samples, predictions = list(samples), []
     for start in range(0, len(samples), batch_size):
@@ -40,16 +42,17 @@ def predict(samples, batch_size=32):
 Function = Callable[..., Any]
 
 
-def script(encode: Function, network: Network, read: Function | None) -> str:
-    excerpt, load = _Excerpt(), network.load
-    for function in (preprocessing, encode, load, read or main_output):
-        excerpt.add(function.__module__, function.__name__)
+def script(inputs: Inputs, network: Network, read: Function | None) -> str:
+    encode, load = inputs.encode, network.load
+    excerpt = _excerpt_of([preprocessing, encode, load, read or main_output])
     tokens = 'inputs["input_ids"], inputs["attention_mask"]'
     if load is not load_traced:
         tokens = "**inputs"
     ending = [
         _OUTPUTS.format(encode=encode.__name__, load=load.__name__, tokens=tokens),
-        _SCORES if read is None else _PREDICT.format(read=read.__name__),
+        _SCORES
+        if read is None
+        else _PREDICT.format(read=read.__name__, batch_size=inputs.batch_size),
     ]
     if network.only_generates:
         ending = [_GENERATE.format(encode=encode.__name__, load=load.__name__)]
@@ -58,21 +61,38 @@ def script(encode: Function, network: Network, read: Function | None) -> str:
     return "\n\n\n".join([opening, *excerpt.definitions.values(), *ending]) + "\n"
 
 
-class _Excerpt:
-    """Top-level definitions from the project's modules, each after those that it uses."""
+def _excerpt_of(functions: list[Function]) -> "_Excerpt":
+    """A method that is taken in may call for others, so this goes on until none does."""
+    methods: set[str] = set()
+    while True:
+        excerpt = _Excerpt(methods)
+        for function in functions:
+            excerpt.add(function.__module__, function.__name__)
+        if excerpt.attributes <= methods:
+            return excerpt
+        methods = methods | excerpt.attributes
 
-    def __init__(self) -> None:
+
+class _Excerpt:
+    """Top-level definitions from the project's modules, each after those that it uses.
+
+    A class of `data` has only these `methods` and its special ones, and leaves its survey behind.
+    """
+
+    def __init__(self, methods: set[str]) -> None:
         self.imports: set[str] = set()
         self.definitions: dict[tuple[str, int], str] = {}
+        self.attributes: set[str] = set()  # that the definitions look up
+        self._methods = methods
         self._homes: dict[str, str] = {}
 
     def add(self, module: str, name: str) -> None:
-        source = inspect.getsource(importlib.import_module(module))
-        for statement in ast.parse(source).body:
+        lines, statements = _parsed(module)
+        for statement in statements:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._add_import(statement, name)
             elif name in _defined_by(statement):
-                self._add_definition(module, name, statement, source)
+                self._add_definition(module, name, statement, lines)
 
     def _add_import(self, statement: ast.Import | ast.ImportFrom, name: str) -> None:
         for alias in statement.names:
@@ -85,16 +105,41 @@ class _Excerpt:
             else:
                 self.imports.add(f"from {statement.module} import {ast.unparse(alias)}")
 
-    def _add_definition(self, module: str, name: str, statement: ast.stmt, source: str) -> None:
+    def _add_definition(
+        self, module: str, name: str, statement: ast.stmt, lines: list[str]
+    ) -> None:
         if name in self._homes:
             assert self._homes[name] == module, f"{name} means two things in one script"
             return
         self._homes[name] = module
-        for used in _globals_of(statement):
-            self.add(module, used)
-        first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
-        lines = source.splitlines()[first - 1 : statement.end_lineno]
-        self.definitions[module, first] = "\n".join(lines)
+        parts: list[ast.AST] = [statement]
+        kept = dict.fromkeys(_span(statement))
+        if isinstance(statement, ast.ClassDef) and module.startswith("endpoint_functions.data."):
+            parts = [*statement.bases, *statement.decorator_list]
+            for member in statement.body:
+                called = getattr(member, "name", "__")
+                if called in self._methods or called.startswith("__"):
+                    parts.append(member)
+                else:  # with the empty line above it
+                    kept = {n: None for n in kept if not {n, n + 1} & {*_span(member)}}
+        for part in parts:
+            nodes = list(ast.walk(part))
+            self.attributes.update(n.attr for n in nodes if isinstance(n, ast.Attribute))
+            arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
+            for used in sorted(_names(part, ast.Load) - _names(part, ast.Store) - arguments):
+                self.add(module, used)
+        self.definitions[module, statement.lineno] = "\n".join(lines[n] for n in kept)
+
+
+@cache
+def _parsed(module: str) -> tuple[list[str], list[ast.stmt]]:
+    source = inspect.getsource(importlib.import_module(module))
+    return source.splitlines(), ast.parse(source).body
+
+
+def _span(statement: ast.stmt) -> range:
+    first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+    return range(first - 1, statement.end_lineno or first)
 
 
 def _defined_by(statement: ast.stmt) -> set[str]:
@@ -105,11 +150,6 @@ def _defined_by(statement: ast.stmt) -> set[str]:
     )
 
 
-def _globals_of(statement: ast.stmt) -> list[str]:
-    arguments = {node.arg for node in ast.walk(statement) if isinstance(node, ast.arg)}
-    return sorted(_names(statement, ast.Load) - _names(statement, ast.Store) - arguments)
-
-
-def _names(statement: ast.stmt, context: type[ast.expr_context]) -> set[str]:
-    names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+def _names(part: ast.AST, context: type[ast.expr_context]) -> set[str]:
+    names = (node for node in ast.walk(part) if isinstance(node, ast.Name))
     return {node.id for node in names if isinstance(node.ctx, context)}

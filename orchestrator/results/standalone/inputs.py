@@ -1,47 +1,56 @@
-"""From samples to a model's inputs. Each function stands for one of the training's encoders."""
+"""From the samples that an export is given to the raw ones that the training's encoders take."""
 
-import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
-from endpoint_functions.data.audio.spectrograms import HOP, RATE, log_mel
+from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.data.arrays.field import ArrayEncoder
+from endpoint_functions.data.audio.encoders import ClipEncoder, Sound, UtteranceEncoder
+from endpoint_functions.data.audio.sound_files import read_wave
 from endpoint_functions.data.images.decoding import decode
-from endpoint_functions.data.sources.names import as_written, normalize_name
-from endpoint_functions.data.tables.cells import is_missing, lacks_number, text
-from endpoint_functions.data.tables.encoders import category_name, has_near_twins
-from orchestrator.results.standalone.files import preprocessing
+from endpoint_functions.data.images.encoders import DetectionImageEncoder, ImageEncoder
+from endpoint_functions.data.tables.cells import Cells, columns_of, spelling
+from endpoint_functions.data.tables.encoders import TableEncoder, TableRows
+from endpoint_functions.data.text.embeddings import Embeddings
+from endpoint_functions.data.text.encoders import first_tokens, hashed_words
+from endpoint_functions.data.text.tokenizers import (
+    Windows,
+    built_in_windows,
+    padded,
+    published_windows,
+)
+from orchestrator.results.standalone.files import beside, preprocessing
 
 
-def encode_rows(rows: Sequence[Mapping[str, Any]]) -> Tensor:
+@cache
+def _encoder(kind: Any) -> Any:
+    return kind.from_schema(preprocessing())
+
+
+def encode_rows(rows: Sequence[Mapping[str, Any]]) -> Any:
     """A missing number counts as the sites' mean, and an unseen category as none of them."""
-    settings, encoded = preprocessing(), []
-    scaling = list(zip(*(settings[key] for key in ("columns", "fill", "mean", "std")), strict=True))
-    categories = {name: known for name, known in sorted(settings["categories"].items()) if known}
-    exact = {name: has_near_twins(known) for name, known in categories.items()}
-    for row in rows:
-        cells = {normalize_name(str(column)): cell for column, cell in row.items()}
-        if absent := {*settings["columns"], *categories} - cells.keys():
-            raise ValueError(f"a row lacks the column {min(absent)!r}")
-        inputs = []
-        for column, fill, mean, std in scaling:
-            number = fill if lacks_number(cells[column]) else float(text(cells[column]))
-            if math.isinf(number):
-                raise ValueError(f"a number in the column {column!r} is not finite")
-            inputs.append((number - mean) / std)
-        for column, known in categories.items():
-            cell = cells[column]
-            spelling = as_written(text(cell)) if exact[column] else category_name(cell)
-            spelling = "" if is_missing(cell) and spelling not in known else spelling
-            inputs += [float(spelling == category) for category in known]
-        encoded.append(inputs)
-    return torch.tensor(encoded, dtype=torch.float32)
+    encoder, columns = _encoder(TableEncoder), columns_of(rows)
+    texts = [name for name, known in encoder.categories.items() if known]
+    if absent := {*encoder.columns, *texts} - columns.keys():
+        raise FedspanError(f"the rows lack the column {min(absent)!r}")
+    numbers = np.array([_numbers(columns[name], name) for name in encoder.columns])
+    categories = {name: columns[name].named(spelling) for name in texts}
+    return encoder.encode(TableRows(encoder.columns, numbers.reshape(-1, len(rows)).T, categories))
+
+
+def _numbers(cells: Cells, name: str) -> Any:
+    mark, open_marks = cells.decimal_mark()
+    values = cells.numbers(mark or ".")
+    if "," in open_marks or np.isinf(values).any():
+        raise FedspanError(f"a cell of {name!r} is not a plain, finite number. Give it as a float")
+    return values
 
 
 def encode_tensors(samples: Sequence[Any]) -> Tensor:
@@ -50,15 +59,10 @@ def encode_tensors(samples: Sequence[Any]) -> Tensor:
     return batch.float() if batch.is_floating_point() else batch
 
 
-def encode_arrays(samples: Sequence[Any]) -> Tensor:
-    settings = preprocessing()
-    shape = settings["shape"]
+def encode_arrays(samples: Sequence[Any]) -> Any:
+    encoder = _encoder(ArrayEncoder)
     values = torch.stack([torch.as_tensor(sample, dtype=torch.float64) for sample in samples])
-    mean, std = (
-        torch.tensor(settings[key], dtype=torch.float64).view(-1, *[1] * (len(shape) - 1))
-        for key in ("mean", "std")
-    )
-    return ((values.reshape(len(samples), *shape) - mean) / std).float()
+    return encoder.encode(values.reshape(len(samples), *encoder.shape).numpy(force=True))
 
 
 def _pixels(sample: Any, enough: int | None) -> Tensor:
@@ -71,55 +75,67 @@ def _pixels(sample: Any, enough: int | None) -> Tensor:
     return pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
 
 
-def encode_scenes(samples: Sequence[Any]) -> list[Tensor]:
-    return [_pixels(sample, None).expand(3, -1, -1) for sample in samples]
+def encode_scenes(samples: Sequence[Any]) -> Any:
+    return _encoder(DetectionImageEncoder).encode(_pixels(sample, None) for sample in samples)
 
 
-def encode_images(samples: Sequence[Any]) -> Tensor:
-    settings = preprocessing()
-    channels, *size = settings["shape"]
-    mean, std = (torch.tensor(settings[key]).view(-1, 1, 1) for key in ("mean", "std"))
-    images = []
-    for sample in samples:
-        image = _pixels(sample, 2 * max(size))
-        if len(image) > channels:
-            image = (image * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(0, keepdim=True)
-        if settings.get("crop") and settings.get("target") != "masks":
-            height, width = image.shape[1:]
-            scale = settings["crop"] * min(height / size[0], width / size[1])
-            rows, columns = (max(1, round(scale * side)) for side in size)
-            top, left = (height - rows) // 2, (width - columns) // 2
-            image = image[:, top : top + rows, left : left + columns]
-        if list(image.shape[1:]) != size:
-            mode = settings.get("resample") or "bilinear"
-            image = functional.interpolate(image[None], size, mode=mode, antialias=True)[0]
-            image = image.clamp(0, 1)
-        images.append((image.expand(channels, -1, -1) - mean) / std)
-    return torch.stack(images)
+def encode_images(samples: Sequence[Any]) -> Any:
+    encoder = _encoder(ImageEncoder)
+    return encoder.encode(_pixels(sample, encoder.enough) for sample in samples)
 
 
-def _wave(path: Any) -> Tensor:
-    import soundfile  # type: ignore[import-untyped]
-
-    channels, rate = soundfile.read(path, dtype="float32", always_2d=True)
-    mono = channels.mean(1)
-    if rate != RATE:
-        import soxr  # type: ignore[import-untyped]
-
-        mono = soxr.resample(mono, rate, RATE)
-    return torch.from_numpy(mono - mono.mean())
+def _sounds(paths: Sequence[Any]) -> list[Sound]:
+    return [Sound(read_wave(path), path) for path in map(str, paths)]
 
 
-def encode_clips(paths: Sequence[Any]) -> Tensor:
-    size, waves = preprocessing()["audio"]["samples"], []
-    for path in paths:
-        wave = _wave(path)
-        if len(wave) > size + HOP:
-            raise ValueError(f"{path} is longer than the model's {size / RATE:g} seconds")
-        waves.append(functional.pad(wave[:size], (0, max(0, size - len(wave)))))
-    return log_mel(torch.stack(waves))[:, None]
+def encode_clips(paths: Sequence[Any]) -> Any:
+    return _encoder(ClipEncoder).encode(_sounds(paths))
 
 
-def encode_utterances(paths: Sequence[Any]) -> tuple[Tensor, list[int]]:
-    frames = [log_mel(_wave(path)).T for path in paths]
-    return pad_sequence(frames, batch_first=True), list(map(len, frames))
+def encode_utterances(paths: Sequence[Any]) -> Any:
+    return _encoder(UtteranceEncoder).encode(_sounds(paths))
+
+
+def encode_hashed_words(texts: Sequence[str]) -> Tensor:
+    return hashed_words(texts, *preprocessing()["shape"])
+
+
+class _EveryWord(Container[str]):
+    def __contains__(self, word: object) -> bool:
+        return True
+
+
+@cache
+def _word_vectors() -> Embeddings:
+    return Embeddings(beside("vectors.txt"), _EveryWord())
+
+
+def encode_word_vectors(texts: Sequence[str]) -> Tensor:
+    return _word_vectors().vectors(texts)
+
+
+@cache
+def _built_in() -> Windows:
+    return built_in_windows(preprocessing()["tokenizer"], preprocessing()["context"])
+
+
+@cache
+def _published() -> Windows:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(beside("tokenizer.json")))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return published_windows(tokenizer, preprocessing()["context"])
+
+
+def encode_plain_tokens(texts: Sequence[str]) -> dict[str, Tensor]:
+    return encode_token_numbers(first_tokens(texts, _built_in(), preprocessing()["context"]))
+
+
+def encode_published_tokens(texts: Sequence[str]) -> dict[str, Tensor]:
+    return encode_token_numbers(first_tokens(texts, _published(), preprocessing()["context"]))
+
+
+def encode_token_numbers(rows: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+    return padded([list(map(int, row)) for row in rows], preprocessing()["tokenizer"]["pad"])
