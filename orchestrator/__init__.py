@@ -6,8 +6,9 @@ Names are imported on first use, so that the command starts without torch.
 import importlib
 from typing import TYPE_CHECKING
 
+from endpoint_functions.common.errors import FedspanError
+
 if TYPE_CHECKING:
-    from endpoint_functions.common.errors import FedspanError
     from endpoint_functions.common.weights import apply_weights, extract_weights
     from endpoint_functions.data import Data
     from endpoint_functions.learners import Learner
@@ -25,7 +26,6 @@ _HOMES = {
     "Algorithm": "orchestrator.algorithms.base",
     "Data": "endpoint_functions.data",
     "Federation": "orchestrator.federation",
-    "FedspanError": "endpoint_functions.common.errors",
     "Learner": "endpoint_functions.learners",
     "Model": "endpoint_functions.models",
     "Objective": "endpoint_functions.objectives",
@@ -54,15 +54,18 @@ __all__ = [
     "extract_weights",
 ]
 
+# Also for one that a constructor raises, such as `Data(...)` or `Sync(...)`.
+FedspanError.when_made.append(
+    lambda error: importlib.import_module("orchestrator.support.brief_errors").show_briefly(error)
+)
+
 if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if name != "FedspanError":
-            importlib.import_module("orchestrator.support.limits").fit_process_limit(
-                torch=name != "Run"
-            )
+        limits = importlib.import_module("orchestrator.support.limits")
+        limits.fit_process_limit(torch=name != "Run")
         return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __dir__():

@@ -4,12 +4,21 @@ import difflib
 import importlib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import ClassVar
 
 
 class FedspanError(Exception):
     """Base of every error raised on purpose. Its message names the cause and the fix."""
+
+    when_made: ClassVar[list[Callable[["FedspanError"], None]]] = []
+    """The orchestrator adds a function by which each is shown without fedspan's own frames."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        for function in self.when_made:
+            function(self)
 
 
 class BadReplyError(FedspanError):

@@ -11,6 +11,7 @@ from endpoint_functions.common.errors import FedspanError, did_you_mean
 from endpoint_functions.common.names import import_by_name
 from endpoint_functions.common.torch_settings import lasting
 from endpoint_functions.data.description import is_dataset
+from endpoint_functions.data.images.listed import image_column
 from endpoint_functions.data.named import leaf
 from endpoint_functions.data.named import lookup as named
 from endpoint_functions.data.sources.fields import TrainTest
@@ -28,7 +29,6 @@ from endpoint_functions.data.sources.formats import (
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.chunks import Chunk, Table
 from endpoint_functions.data.tables.frames import is_frame, with_frames
-from endpoint_functions.data.tables.source import image_column
 
 
 @dataclass(frozen=True)

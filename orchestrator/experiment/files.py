@@ -1,15 +1,20 @@
 """An experiment on disk: the user's TOML file, and the copy that a run folder keeps."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from endpoint_functions.common.bounded_json import MOST_DEPTH
 from endpoint_functions.common.errors import FedspanError
 from orchestrator.storage.files import EXPERIMENT, read_info, read_json
 
 SAVED_FORMAT = 1
 MOST_BYTES = 4 << 20
+_LONG_KEY = re.compile(
+    rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{MOST_DEPTH}}}"""
+)
 
 
 def read_experiment(path: Path) -> dict[str, Any]:
@@ -32,7 +37,11 @@ def _read(path: Path) -> dict[str, Any]:
             raise FedspanError(
                 f"{path} is over {MOST_BYTES >> 20} MB, too large for an experiment file"
             )
-        return tomllib.loads(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        # The parser takes memory by the square of a key's length.
+        if _LONG_KEY.search(text) or _is_deeper(table := tomllib.loads(text), MOST_DEPTH):
+            raise FedspanError(f"{path} is nested more than {MOST_DEPTH} deep. Flatten its keys")
+        return table
     except OSError as error:
         raise FedspanError(
             f"the experiment file {path} cannot be read ({error.strerror}). Check the path"
@@ -44,6 +53,13 @@ def _read(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Each line is a [table] or one key = value, "
             'with plain spaces, text in "straight quotes", and true and false in lower case'
         ) from error
+
+
+def _is_deeper(value: object, most: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inside = value.values() if isinstance(value, dict) else value
+    return most == 0 or any(_is_deeper(item, most - 1) for item in inside)
 
 
 def saved_form(table: dict[str, Any], directory: Path) -> dict[str, Any]:

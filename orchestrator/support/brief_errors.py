@@ -31,12 +31,16 @@ def brief_errors(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
             return method(*args, **kwargs)
         except (Exception, KeyboardInterrupt) as error:
             if not is_our_fault(error):
-                vars(error)[_MARK] = _in_ipython
-                if sys.excepthook is sys.__excepthook__:  # a hook of the user's own stays
-                    sys.excepthook = _in_a_script
+                show_briefly(error)
             raise
 
     return marking
+
+
+def show_briefly(error: BaseException) -> None:
+    vars(error)[_MARK] = _in_ipython
+    if sys.excepthook is sys.__excepthook__:  # a hook of the user's own stays
+        sys.excepthook = _in_a_script
 
 
 def wants_every_frame() -> bool:

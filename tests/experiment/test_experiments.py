@@ -14,6 +14,7 @@ from orchestrator import Data, Federation, FedspanError, Model, Run, Site, Train
 from orchestrator.algorithms import FedAdam, FedProx
 from orchestrator.cli.invocation import Invocation
 from orchestrator.cli.options import Flags
+from orchestrator.experiment.files import read_experiment
 from orchestrator.experiment.schema import DataTable, Experiment, SiteTable
 from orchestrator.schedules import Buffered, Sync
 from orchestrator.shipping import fingerprint
@@ -329,3 +330,18 @@ def test_data_may_be_given_once_for_each_site():
 def test_a_data_option_beside_a_sites_data_is_shown_its_place():
     with pytest.raises(FedspanError, match=re.escape('data = { source = "...", label = ... }')):
         plan('[[sites]]\nname = "a"\ndata = "a.csv"\nlabel = "y"')
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[model" + ".a" * 2000 + "]",
+        "a" + ' . "b\\"".\'c\'' * 15_000 + " = 1",
+        "a = " + ("{b" + ".c" * 20 + " = ") * 100 + "1" + "}" * 100,
+    ],
+    ids=["header", "key", "inline"],
+)
+def test_deep_keys_are_refused_by_the_files_name(text):
+    Path("deep.toml").write_text(text)
+    with pytest.raises(FedspanError, match=r"deep\.toml is nested more than 32 deep"):
+        read_experiment(Path("deep.toml"))

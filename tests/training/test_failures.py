@@ -156,6 +156,8 @@ SCRIPT = """
 import os, signal, sys, torch
 from orchestrator import Federation
 from tests.helpers import blobs, site
+from orchestrator import Data
+from orchestrator.schedules import Sync
 
 class Net(torch.nn.Linear):
     def forward(self, inputs):
@@ -175,6 +177,8 @@ federation = Federation([site("a", blobs(9)), site("b", blobs(9))])
 shown(lambda: Federation([site("a", "missing.csv")]).train("mlp", rounds=1))
 shown(lambda: federation.train(torch.nn.Linear(4, 3), rounds=3, on_round=interrupt))
 shown(lambda: site("a", blobs(9), workers=0))
+shown(lambda: Data("digits").split(10, "dirichlet=0.5"))
+shown(lambda: Sync(quorum=1.0))
 shown(lambda: 1 / 0)
 os.environ["FEDSPAN_FULL_TRACEBACK"] = "1"
 shown(lambda: federation.train(Net(4, 3), rounds=1))
@@ -188,9 +192,9 @@ def test_a_script_shows_its_own_lines_and_the_cause_once(monkeypatch):
     Path("job.py").write_text(SCRIPT)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     done = subprocess.run([sys.executable, "job.py"], capture_output=True, text=True, timeout=400)
-    path, interrupt, setting, unrelated, whole, model = done.stderr.split("=====\n")
+    path, interrupt, setting, split, quorum, unrelated, whole, model = done.stderr.split("=====\n")
     assert done.returncode == 1
-    for text in (path, interrupt, setting, model):
+    for text in (path, interrupt, setting, split, quorum, model):
         assert str(ROOT / "orchestrator") not in text and "endpoint_functions" not in text
         assert "job.py" in text and len(text.splitlines()) <= 16
     assert path.partition("FedspanError: site 'a'")[2].count("missing.csv") >= 1

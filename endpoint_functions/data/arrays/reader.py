@@ -104,6 +104,8 @@ def _source(named: Named, path: Path, request: Request) -> RawData:
     groups = {name: _whole(named[name], request) for name in request.grouping if name in named}
     named = {name: array for name, array in named.items() if name not in groups}
     label = request.option("label")
+    if request.target == "survival" and {"time", "event"} & request.options.keys():
+        named, label = _with_survival(named, path, request), "y"
     tables = [array for array in named.values() if array.ndim == 2 and array.shape[1] > 1]
     if len(named) == len(tables) == 1 and label is None:
         x, y = _split_last_column(tables[0])
@@ -127,6 +129,19 @@ def _source(named: Named, path: Path, request: Request) -> RawData:
     return RawData(input_field(x, request, path), from_array(y, request, path), columns)
 
 
+def _with_survival(named: Named, path: Path, request: Request) -> Named:
+    """With the arrays of times and of events as the two columns of y."""
+    names = [normalize_name(str(request.option(option))) for option in ("time", "event")]
+    columns = [_whole(named[name], request).ravel() for name in names if name in named]
+    if len(columns) < 2 or len(columns[0]) != len(columns[1]):
+        raise FedspanError(
+            f"{path}: survival needs two arrays with a number for each sample. Name them: "
+            "Data(time=..., event=...)."
+        )
+    others = {name: array for name, array in named.items() if name not in names}
+    return others | {"y": np.column_stack(columns)}
+
+
 def _pair(named: Named, path: Path, label: object) -> tuple[str, str]:
     """The names of the inputs and of the labels."""
     if named.keys() in ({"arr_0", "arr_1"}, {"0", "1"}):
@@ -142,7 +157,9 @@ def _pair(named: Named, path: Path, label: object) -> tuple[str, str]:
         # Their names are not quoted, since a file may have an array for each person.
         raise FedspanError(
             f"{path}: cannot tell the inputs from the labels among its {len(named):,} arrays. "
-            "Call them x and y, as arrays in one file or as .npy files in one folder."
+            "Call them x and y, as arrays in one file or as .npy files in one folder, or name the "
+            'labels with Data(label=...). For x, t and e, use objective="survival" and '
+            'Data(time="t", event="e").'
         )
     return xs[0], ys[0]
 

@@ -3,10 +3,13 @@
 from endpoint_functions.data.images import coco, voc
 from endpoint_functions.data.sources.fields import TrainTest
 from endpoint_functions.data.sources.files import suffix, walk
+from endpoint_functions.data.sources.formats import refuse_yolo
 from endpoint_functions.data.sources.request import Request, located
 
 
 def read(request: Request) -> TrainTest:
     path = located(request)
-    is_voc = path.is_dir() and any(suffix(file) == ".xml" for file in walk(path))
-    return voc.read(path, request) if is_voc else coco.read(path, request)
+    found = set(map(suffix, walk(path))) if path.is_dir() else set()
+    if not found & {".xml", ".json"}:
+        refuse_yolo(path)
+    return voc.read(path, request) if ".xml" in found else coco.read(path, request)

@@ -17,6 +17,8 @@ from endpoint_functions.data.tables.chunks import Chunk, chunks
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.reader import Groups
 
+_TRIED_NAMES = 50
+
 
 def read_listed(
     rows: Iterable[Chunk], column: str, labels: TableLabels, request: Request
@@ -32,21 +34,38 @@ def read_listed(
     return RawData(ImageFiles(paths, request), labels.field(), groups.columns(), paths)
 
 
+def image_column(first: Chunk, request: Request, search: bool = False) -> str | None:
+    """The one whose cells end as images do. With `search` or `images`, they need no suffix."""
+    taken = {*map(normalize_name, request.names("ignore")), *request.grouping}
+    free = {name: cells for name, cells in first.columns.items() if name not in taken}
+    found = [name for name in free if suffix(text(free[name][0])) in (*IMAGES, ".dcm", ".nii")]
+    if len(found) > 1:
+        raise FedspanError(
+            f"{first.file}: both {found[0]!r} and {found[1]!r} name images. Leave one out with "
+            "Data(ignore=[...])."
+        )
+    if found or not (search or request.option("images")):
+        return next(iter(found), None)
+    finder = Finder(first.file, request)
+    for name, cells in free.items():
+        names = set(map(text, cells[:_TRIED_NAMES]))
+        # A label or an age may be an image's name by chance, but it repeats.
+        if 2 * len(names) > min(len(cells), _TRIED_NAMES) and all(map(finder.find, names)):
+            return name
+    return next(iter(free), None) if request.option("images") else None  # its row is then named
+
+
 def image_paths(table: Path, request: Request) -> list[str]:
     """The images that a table names, in its order. It need not have labels."""
     rows = chunks(table, request)
     first = next(rows)
-    ignored = set(map(normalize_name, request.names("ignore")))
-    free = [name for name in first.columns if name not in ignored]
-    found = [name for name in free if suffix(text(first.columns[name][0])) in IMAGES]
-    found = found or (free[:1] if request.option("images") else [])
-    if len(found) != 1:
+    if (column := image_column(first, request, search=True)) is None:
         raise FedspanError(
             f"this model reads images, so exactly one column of {table} must name image files. "
-            "Add one, or leave others out with Data(ignore=[...])."
+            "Add one, or name their folder with Data(images=...)."
         )
     finder = Finder(first.file, request)
-    return [path for chunk in chain([first], rows) for path in finder.find_column(chunk, found[0])]
+    return [path for chunk in chain([first], rows) for path in finder.find_column(chunk, column)]
 
 
 class Finder:

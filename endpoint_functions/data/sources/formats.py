@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.sources.files import suffix
+from endpoint_functions.data.sources.files import child, suffix, walk
 
 IMAGES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
@@ -39,3 +39,14 @@ def refuse_format(file: str | Path) -> None:
             f"{file} is {name}, which fedspan does not read. Convert it to {instead}, or give a "
             "function that returns a Dataset."
         )
+
+
+def refuse_yolo(folder: Path) -> None:
+    for top in (folder, child(folder, "train")):
+        labels = child(top, "labels")
+        if labels and child(top, "images") and suffix(next(walk(labels), "")) == ".txt":
+            raise FedspanError(
+                f"{folder} is in YOLO's layout, with images/ and a text file of boxes for each in "
+                "labels/, which fedspan does not read. Convert the boxes to COCO's JSON or VOC's "
+                'XML, and use objective="detection".'
+            )

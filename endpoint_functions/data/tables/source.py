@@ -5,13 +5,12 @@ from pathlib import Path
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.images.folder import has_classes, read_classes
-from endpoint_functions.data.images.listed import read_listed
+from endpoint_functions.data.images.listed import image_column, read_listed
 from endpoint_functions.data.sources.fields import RawData, TrainTest
 from endpoint_functions.data.sources.files import entries, own_splits, suffix
-from endpoint_functions.data.sources.formats import IMAGES, TABLES
+from endpoint_functions.data.sources.formats import TABLES, refuse_yolo
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.tables.cells import text
-from endpoint_functions.data.tables.chunks import Chunk, Table
+from endpoint_functions.data.tables.chunks import Table
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.reader import read_columns
 
@@ -27,40 +26,29 @@ def read_image_folder(request: Request) -> TrainTest:
         raise FedspanError(f"{path} is one image. Name the folder that has a subfolder a class.")
     tables = [entry for entry in entries(path) if suffix(entry) in TABLES]
     wants_table = request.target in ("tags", "survival") or "label" in request.options
+    if not tables:
+        refuse_yolo(path)
     if not tables or (not wants_table and has_classes(own_splits(path)[0])):
         return request.each_split(lambda folder: read_classes(folder, request))
     train, test = own_splits(path, tables)
     if train == path and len(tables) > 1:
         raise FedspanError(f"{path} has several tables. Name the one with the labels as the data.")
-    source = read_table(tables[0] if train == path else train, request)
-    return source, None if test is None else read_table(test, request)
+    source = read_table(tables[0] if train == path else train, request, among_images=True)
+    return source, None if test is None else read_table(test, request, among_images=True)
 
 
-def read_table(path: Path, request: Request) -> RawData:
+def read_table(path: Path, request: Request, among_images: bool = False) -> RawData:
     table = Table(path, request)
     stream = iter(table)
     first = next(stream)
-    taken, images = _taken(first, request), image_column(first, request)
+    taken = [*first.listed("ignore", request), *request.grouping]
+    images = image_column(first, request, search=among_images and request.rules > 1)
     if images is None:
+        if among_images:
+            request.warn(
+                f"no column of {path.name} names the images beside it, so the table's own columns "
+                "are learned from. If the images lie elsewhere, give Data(images=...)"
+            )
         return read_columns(table, first, chain([first], stream), taken)
     labels = TableLabels(first, request, [*taken, images], all_flags=True)
     return read_listed(chain([first], stream), images, labels, request)
-
-
-def _taken(first: Chunk, request: Request) -> list[str]:
-    return [*first.listed("ignore", request), *request.grouping]
-
-
-def image_column(first: Chunk, request: Request) -> str | None:
-    taken = _taken(first, request)
-    free = [name for name in first.columns if name not in taken]
-    found = [
-        name for name in free if suffix(text(first.columns[name][0])) in (*IMAGES, ".dcm", ".nii")
-    ]
-    if len(found) > 1:
-        raise FedspanError(
-            f"{first.file}: both {found[0]!r} and {found[1]!r} name images. Leave one out with "
-            "Data(ignore=[...])."
-        )
-    # Names without suffixes are taken from the first column.
-    return next(iter(found or (free if request.option("images") else [])), None)

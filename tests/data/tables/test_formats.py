@@ -6,6 +6,7 @@ import json
 import random
 import tracemalloc
 
+import h5py
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -20,8 +21,8 @@ from endpoint_functions.data.tables.arrow import cells_of
 from endpoint_functions.data.tables.cells import Cells, number
 from endpoint_functions.data.tables.chunks import chunks
 from endpoint_functions.data.unlabelled.openers import open_unlabelled
-from tests.data.opening import read, write
-from tests.data.tables.surveys import plain, table
+from tests.data.opening import picture, read, write
+from tests.data.tables.surveys import notices, plain, table
 
 
 @pytest.fixture
@@ -206,3 +207,36 @@ def test_a_chunk_is_no_larger_in_a_longer_file(tmp_path):
         return max(len(part.rows) for part in chunks(path))
 
     assert largest(400_000) == largest(100_000) < 100_000
+
+
+def test_a_table_among_images_names_them_without_their_suffix(tmp_path):
+    for n in range(30):
+        picture(tmp_path / f"images/{n + 1}.png", 8 * n)
+    rows = [f"{1 + n % 2},L{n // 2},{30 - n},{'ab'[n % 2]}" for n in range(30)]
+    table(tmp_path / "metadata.csv", "visit,lesion,image,dx", rows)
+    for data in (plain(tmp_path, label="dx"), plain(tmp_path / "metadata.csv", images="images")):
+        pixels = read(data).whole()[0].flatten(1).mean(1) * 255
+        assert pixels.round().tolist() == [8 * (29 - n) for n in range(30)]
+    table(tmp_path / "metadata.csv", "age,dx", ["70,a", "80,b"])
+    assert "Data(images=...)" in notices(plain(tmp_path, label="dx"))
+
+
+@pytest.mark.parametrize("objective", ["classification", "detection"])
+@pytest.mark.parametrize("layout", ["{}/train", "train/{}"])
+def test_a_yolo_folder_is_named_with_a_cure(objective, layout, tmp_path):
+    picture(tmp_path / layout.format("images") / "a.png")
+    write(tmp_path / layout.format("labels") / "a.txt", "0 0.5 0.5 0.2 0.2\n")
+    with pytest.raises(FedspanError, match=r"YOLO's layout.*COCO"):
+        read(tmp_path, objective=objective)
+
+
+def test_arrays_of_times_and_events_are_named_like_columns(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for split in ("train", "test"):
+            file.update(
+                {f"{split}/x": np.eye(3), f"{split}/t": [5.5, 2, 9], f"{split}/e": [1, 0, 1]}
+            )
+    with pytest.raises(FedspanError, match=r'Data\(time="t", event="e"\)'):
+        read(tmp_path / "a.h5", objective="survival")
+    found = read(plain(tmp_path / "a.h5", time="t", event="e"), objective="survival")
+    assert found.whole(0, "test")[1].tolist() == [[5.5, 1], [2, 0], [9, 1]]
