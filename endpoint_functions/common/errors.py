@@ -29,6 +29,10 @@ class RefusalError(FedspanError):
     """A locked site will not do what was asked. The text leaves it, so it tells nothing of data."""
 
 
+class NoRowsError(FedspanError):
+    """`prepare` has left nothing of a source that is one table."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional library, or say how to install it."""
     try:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from endpoint_functions.common.curves import MOST_CLASSES_IN_CONFUSION, wilson
 from endpoint_functions.objectives.base import Counts, Metrics
-from endpoint_functions.objectives.calibration import calibration, calibration_counts
 from endpoint_functions.objectives.ranking import ranking_metrics, ranks, tally
+
+CALIBRATION_BINS = 10
 
 
 def class_counts(logits: Tensor, targets: Tensor, probabilistic: bool = True) -> Counts:
@@ -70,3 +71,22 @@ def class_metrics(counts: Mapping[str, Any]) -> Metrics:
     if "confusion" in counts:
         metrics["confusion"] = counts["confusion"].long().tolist()
     return metrics
+
+
+def calibration_counts(chances: Tensor, happened: Tensor, counted: Tensor | None = None) -> Tensor:
+    """For each bin of probability: the predictions, their sum, and how many came true."""
+    chances = chances.flatten().float().nan_to_num()
+    bins = (chances * CALIBRATION_BINS).long().clamp(0, CALIBRATION_BINS - 1)
+    terms = torch.stack([torch.ones_like(chances), chances, happened.flatten().float()], 1)
+    if counted is not None:
+        terms = terms * counted[:, None]
+    return terms.new_zeros(CALIBRATION_BINS, 3).index_add_(0, bins, terms)
+
+
+def calibration(counts: Tensor) -> list[list[float]]:
+    """For each bin that is not empty: the mean probability, the share that came true, the count."""
+    return [
+        [round(predicted / count, 4), round(happened / count, 4), round(count)]
+        for count, predicted, happened in counts.tolist()
+        if count
+    ]

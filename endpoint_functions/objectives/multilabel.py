@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from endpoint_functions.objectives.base import Counts, Metrics, Objective, mean_loss, pure, totals
 from endpoint_functions.objectives.batches import scores
-from endpoint_functions.objectives.calibration import calibration, calibration_counts
+from endpoint_functions.objectives.class_metrics import calibration, calibration_counts
 from endpoint_functions.objectives.measuring import notice_probabilities
 from endpoint_functions.objectives.ranking import ranking_metrics, ranks
 from endpoint_functions.objectives.regression import matched

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.objectives.base import Counts
-from endpoint_functions.objectives.calibration import CALIBRATION_BINS
+from endpoint_functions.objectives.class_metrics import CALIBRATION_BINS
 from endpoint_functions.objectives.histograms import BINS, Histograms
 
 WITHHELD, _TOTAL = "withheld ", "total "

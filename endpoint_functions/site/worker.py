@@ -31,6 +31,7 @@ from endpoint_functions.data.loading import groups_of, load_to_measure, opened, 
 from endpoint_functions.data.samples import OnDemand
 from endpoint_functions.data.sources.fingerprint import differ
 from endpoint_functions.data.splits.pool import pooled
+from endpoint_functions.data.survey.schema import has_rows
 from endpoint_functions.job.description import read_job, read_site
 from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.learners import Learner
@@ -212,6 +213,8 @@ class Worker:
 
     def samples_to_measure(self, client: int, part: str) -> list[data.Samples]:
         own = self.site.clients[client - self.site.first_client]
+        if not has_rows(own, self.site.objective):
+            return []
         self._check_unchanged(own)
         if not self._may_measure(part):
             return []
@@ -231,6 +234,8 @@ class Worker:
         return _memory.measured.get((*key, clients, part), pool)
 
     def _load(self, own: data.Data) -> tuple[data.Samples, data.Samples]:
+        if self.task.kind == "evaluate" and not has_rows(own, self.site.objective):
+            return OnDemand(torch.arange(0), []), OnDemand(torch.arange(0), [])
         self._check_unchanged(own)
         train, test = data.load(own, self.job.schema, self.site.objective, self.device)
         return train, test if self._may_measure("test") else OnDemand(torch.arange(0), [])

@@ -10,6 +10,7 @@ from endpoint_functions.wire.messages import Assignment, Json, Task
 from orchestrator.results.model_building import make_job
 from orchestrator.schedules.base import TWELVE_HOURS
 from orchestrator.session.session import Session
+from orchestrator.support.progress import log
 from orchestrator.training.evaluation import CPU, DROWNED, is_noised, pool_counts
 from orchestrator.training.setup import install_job, schema_to_evaluate, send_surveys, store_weights
 from orchestrator.transport.site_errors import failure_of
@@ -28,8 +29,15 @@ def evaluate_models(
     """Each model's metrics: pooled, and by site under "sites". The data is opened once."""
     if on not in _IF_NONE:
         raise FedspanError(f"there is no part {on!r} to evaluate on. {suggestion(on, _IF_NONE)}")
-    for survey in session.as_ended(send_surveys(session, objective, TWELVE_HOURS)):
+    for survey in session.as_ended(
+        send_surveys(session, objective, TWELVE_HOURS, may_be_empty=True)
+    ):
         survey.answer()
+        site = survey.site
+        empty = len(site.clients) - len(site.clients_with("all"))
+        if empty and not site.spec.study:  # a locked site may only be withholding its counts
+            whose = f" at {empty:,} of its clients" if len(site.clients) > 1 else ""
+            log.warning("%s has no samples to evaluate%s", site.label, whose)
     session.pool.check_sites()
     return {
         name: _evaluate(session, model, objective, on, str(number))

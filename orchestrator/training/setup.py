@@ -39,12 +39,16 @@ STATE_VERSIONS = 3
 
 
 def send_surveys(
-    session: Session, objective: Objective, deadline: float, algorithm: Algorithm | None = None
+    session: Session,
+    objective: Objective,
+    deadline: float,
+    algorithm: Algorithm | None = None,
+    **arguments: bool,
 ) -> list[Exchange]:
     """Greet every site, and ask what data it holds."""
     for site in session.sites:
         install_setup(session, site, objective, algorithm)
-    survey = Task(kind="survey", deadline=deadline)
+    survey = Task(kind="survey", arguments=arguments, deadline=deadline)
     return [
         session.send(site, survey, offline_seconds=sessions.OFFLINE_SECONDS)
         for site in session.sites

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from endpoint_functions.common.errors import BadReplyError, FedspanError
+from endpoint_functions.common.errors import BadReplyError, FedspanError, NoRowsError
 from endpoint_functions.common.text import printable
 from endpoint_functions.data.description import Data, recipe_of
 from endpoint_functions.data.loading import OpenedSource, opened, source_key
@@ -75,6 +75,17 @@ def survey(clients: Sequence[Data], objective: Objective, *, private: bool = Fal
         guesses = dict.fromkeys(side.get("withheld", ())) | guesses
     listed, told = labels if any(labels) else [], list(guesses)[:MOST_GUESSES]
     return {"train": train, "test": test, "summary": summary, "labels": listed, "guesses": told}
+
+
+def has_rows(data: Data, objective: Objective) -> bool:
+    """False if `prepare` leaves none, which only an evaluation allows."""
+    try:
+        opened(data, objective)
+    except NoRowsError:
+        if recipe_of(data).test is not None:  # the other file may have some
+            raise
+        return False
+    return True
 
 
 def agree_schema(summaries: Mapping[str, Json], objective: Objective, needs: Json) -> Json:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.errors import FedspanError, NoRowsError
 from endpoint_functions.data.sources.files import suffix, walk
 from endpoint_functions.data.sources.formats import SPREADSHEETS, TABLES, refuse_format
 from endpoint_functions.data.sources.names import normalize_name
@@ -63,7 +63,9 @@ class Table:
         if not is_frame(frame):
             raise FedspanError(f"prepare must return a DataFrame, not a {type(frame).__name__}.")
         if frame.empty:
-            raise FedspanError(
+            frames = self.request.frames
+            is_whole = len(frames) == 1 if frames else self.path == self.request.path
+            raise (NoRowsError if is_whole else FedspanError)(
                 f"prepare left no rows of {self.path}. If it drops rows with a gap, check whether "
                 "this site leaves a whole column empty."
             )

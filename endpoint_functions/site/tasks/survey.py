@@ -1,5 +1,6 @@
 """The first task of every session: what data does the site hold? And what has it spent?"""
 
+from itertools import compress
 from typing import Annotated
 
 from pydantic import Field
@@ -31,6 +32,9 @@ def survey(worker: Worker, share: int) -> None:
         return
     clients, objective = worker.site.clients, worker.site.objective
     with worker.timing_load():
+        may_be_empty = worker.task.arguments.get("may_be_empty")
+        has_rows = [not may_be_empty or schema.has_rows(own, objective) for own in clients]
+        clients = list(compress(clients, has_rows))
         found = schema.survey(clients, objective, private=worker.site.privacy is not None)
         first_of_source = {source_key(own): n for n, own in reversed(list(enumerate(clients)))}
         found["fingerprints"] = {
@@ -41,10 +45,20 @@ def survey(worker: Worker, share: int) -> None:
             found["validation"] = [
                 len(opened(own, objective).parts(own).validation) for own in clients
             ]
+    if not all(has_rows):
+        for part in found.keys() & {"train", "validation", "test"}:
+            sizes = iter(found[part])
+            found[part] = [next(sizes) if has else 0 for has in has_rows]
+        found |= {"labels": [], "fingerprints": {}}
     if worker.site.pools_clients:  # one client that only trains. Each source's site has the rest
         found |= {"train": [sum(found["train"])], "test": [0], "validation": []}
         found |= {"labels": [], "guesses": [], "summary": {}}
     worker.reply.notices, worker.reply.entries = found.pop("guesses"), found
+
+
+class _Survey(Closed, frozen=True):
+    may_be_empty: bool = False
+    """As for the evaluation of a subgroup, which `prepare` picks and some clients may lack."""
 
 
 class _Nonce(Closed, frozen=True):
@@ -55,6 +69,7 @@ KINDS = [
     Kind(
         name="survey",
         run=survey,
+        arguments=_Survey,
         occasion="At the start of a run",
         entries={
             "train": Sizes(_SIZES),

@@ -89,9 +89,9 @@ def save(model: nn.Module, info: Json, folder: Path) -> Network:
         def on_an_image(loaded: Any) -> Pairs:
             """It may find no box, so its features are compared too."""
             images = torch.rand(1, 3, 320, 320)
+            both: list[Any] = [loaded, own_copy(model).float()]
             theirs, own = (
-                [*each.backbone(images).values(), each(images)[0]["scores"][:1]]
-                for each in (loaded, own_copy(model).float())
+                [*each.backbone(images).values(), each(images)[0]["scores"][:1]] for each in both
             )
             return list(zip(theirs, own, strict=True))
 
