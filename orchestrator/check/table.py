@@ -1,14 +1,14 @@
 """The table of a check, as text and as HTML."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.check.row import Row
 from orchestrator.support.formatting import counted, first_few, sites_named, size
 from orchestrator.support.tracebacks import users_frames
-from orchestrator.views.names import short_names
-from orchestrator.views.pages import LONGEST_NAME, render
+from orchestrator.views.names import key_lines, key_of, site_names
+from orchestrator.views.pages import render
 from orchestrator.views.table import aligned
 
 MOST_ROWS = 8
@@ -129,11 +129,19 @@ def as_line(row: Row) -> str:
 
 
 def as_text(findings: Findings, width: int | None = None) -> str:
-    grid = aligned([HEADINGS, *map(_cells, findings.rows)], width)
+    short = site_names(names := [row.site for row in findings.rows])
+    lines = ([short[row.site], *_cells(row)[1:]] for row in findings.rows)
+    grid = "\n".join([aligned([HEADINGS, *lines], width), *key_lines(short, names)])
     said = [*findings.leaving(), *findings.problem_notes(), *findings.warning_notes()]
     notes = [f"{kind}: {text}".replace(": \n", ":\n") for kind, text in said]
     # The verdict comes again at the end, which is what a terminal shows of a long table.
     return "\n".join([findings.verdict(), "", grid, "", *notes, findings.verdict()])
+
+
+def _least_width(column: tuple[str, Sequence[str]]) -> int:
+    """In pixels, with some to spare. A heading wraps, and a figure does not."""
+    heading, cells = column
+    return round(10 + 7.7 * max(map(len, [*heading.split(), *cells])))
 
 
 def as_html(findings: Findings) -> str:
@@ -144,7 +152,8 @@ def as_html(findings: Findings) -> str:
             rows, key=lambda row: (not row.problems, row.state == "reachable", not row.warnings)
         )
     columns = dict(zip(HEADINGS, zip(*map(_cells, rows), strict=True), strict=True))
-    names, states = short_names(columns.pop("site"), LONGEST_NAME), columns.pop("state")
+    short, states = site_names(row.site for row in rows), columns.pop("state")
+    del columns["site"]
     shared = []
     for heading, cells in list(columns.items()):
         known = set(cells) - {"-"}
@@ -162,9 +171,11 @@ def as_html(findings: Findings) -> str:
         leaving=findings.leaving(),
         headings=list(columns),
         rows=[
-            (name, state, [cells[index] for cells in columns.values()])
-            for index, (name, state) in enumerate(zip(names, states, strict=True))
+            (short[row.site], states[index], [cells[index] for cells in columns.values()])
+            for index, row in enumerate(rows)
         ],
+        key=key_of(short, (row.site for row in rows)),
+        room=180 + sum(map(_least_width, columns.items())),
         most_rows=MOST_ROWS,
         shared=shared,
     )

@@ -1,7 +1,6 @@
 """How a run stands, in words or as JSON, from its folder alone."""
 
 import json
-import shlex
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -10,13 +9,13 @@ import typer
 
 from orchestrator.cli.detaching import LOG
 from orchestrator.storage.contents import Results
-from orchestrator.storage.files import EXPERIMENT, read_info
+from orchestrator.storage.files import read_info
 from orchestrator.storage.history import Outline, skim_history
 from orchestrator.storage.liveness import silence
-from orchestrator.support.formatting import duration, figure, printable, saved, title
+from orchestrator.support.formatting import duration, figure, printable, title
 from orchestrator.support.privacy_text import privacy_rows
 from orchestrator.views.figures import figures_of, in_words, omissions
-from orchestrator.views.summary import Summary
+from orchestrator.views.summary import Summary, resume_advice
 
 RECENT_ROUNDS = 20
 EVENTS_SHOWN = 5
@@ -104,16 +103,4 @@ def figures(record: dict[str, Any]) -> str:
 
 
 def resume_line(folder: Path) -> str:
-    """How to go on. The command comes last, where it is easy to copy."""
-    rounds = len(skim_history(folder)[0])
-    how, accept = f"fedspan resume {shlex.quote(str(folder))}", "--accept-changes"
-    if not (folder / EXPERIMENT).exists():
-        how, accept = f"train(..., out={str(folder)!r}, resume=True)", "accept_changes=True"
-    if read_info(folder)["status"] != "failed":
-        return f"{saved(rounds)}. Continue with: {how}"
-    if not rounds:
-        return "Nothing was trained. Mend the cause, and run again"
-    return (
-        f"A run goes on under changed settings, code or data only with {accept}.\n"
-        f"{saved(rounds)}. If the fix changes no setting, continue with: {how}"
-    )
+    return resume_advice(folder, read_info(folder)["status"], len(skim_history(folder)[0]))

@@ -9,7 +9,7 @@ from orchestrator.describe.distribution import total
 from orchestrator.describe.summary import Summary, by_column
 from orchestrator.describe.table import WITHHELD, Cell, Line, lines_of, written
 from orchestrator.describe.warnings import warnings_of
-from orchestrator.views.names import short_names
+from orchestrator.views.names import key_lines, key_of, short_names, site_names
 from orchestrator.views.pages import render
 from orchestrator.views.table import INDENT, Table, aligned
 
@@ -33,7 +33,8 @@ class Description(Table):
         self._samples = {site: figures.samples for site, figures in known.items()}
         self._sites, self._columns = [] if pool else list(sites), by_column(known)
         self._min_count = max(figures.min_count for figures in known.values())
-        super().__init__((), self._small_print())
+        self._short, shown = site_names(self._sites), self._sites[:MOST_SITES_SHOWN]
+        super().__init__((), [*self._small_print(), *key_lines(self._short, shown)])
         self.errors: list[dict[str, Any]] = []
         for column in self._columns:
             for site, summary in [*(() if pool else column.sites.items()), (None, column.pooled)]:
@@ -57,7 +58,8 @@ class Description(Table):
 
     def _repr_html_(self) -> str:
         headings, lines = self._table()
-        values = {"notes": self._notes, "warnings": self.warnings}
+        key = key_of(self._short, self._sites[:MOST_SITES_SHOWN])
+        values = {"notes": self._small_print(), "warnings": self.warnings, "key": key}
         return render("description.html", headings=headings, lines=lines, **values)
 
     def _grid(self) -> Sequence[Sequence[str]]:
@@ -77,7 +79,7 @@ class Description(Table):
         lines = [Line("samples", [Cell(written(size)) for size in sizes], starts_block=True)]
         for column in self._columns[:MOST_COLUMNS_SHOWN]:
             lines += lines_of(column, sites)
-        return [*short_names(sites, _LONGEST_NAME), "pooled"], lines
+        return [*(self._short[site] for site in sites), "pooled"], lines
 
     def _small_print(self) -> list[str]:
         notes = [

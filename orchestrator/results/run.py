@@ -59,6 +59,11 @@ class Run:
         return str(self._info["status"])
 
     @property
+    def kept_round(self) -> int:
+        """The round whose model `model` is: the last, or with `patience` the best."""
+        return self._results.kept_round
+
+    @property
     def schema(self) -> Json:
         """What the sites agreed on: class names, input shape and preprocessing."""
         return dict(self._info.get("schema", {}))
@@ -168,7 +173,8 @@ class Run:
     ) -> "Figure":
         """Draw several runs' curves together, under their keys or else their folders' names.
 
-        A list under one key is repeats. The figure's `table` has their means and deviations.
+        A list under one key is repeats. The figure's `table` has their means and deviations,
+        also by site.
         """
         from orchestrator.views.plots import compare
 
@@ -195,7 +201,8 @@ class Run:
         return None if self.folder in viewed_in_this_cell() else run_card(self._results)
 
     def __repr__(self) -> str:
-        return f"<Run {str(self.folder)!r}: {self.status}, {len(self.history)} rounds>"
+        kept = f", kept round {self.kept_round}" if self._best else ""
+        return f"<Run {str(self.folder)!r}: {self.status}, {len(self.history)} rounds{kept}>"
 
 
 def iter_predictions(run: Run, source: Any, client: str | None) -> Iterator[Json]:

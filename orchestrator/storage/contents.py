@@ -17,6 +17,14 @@ def flattened(history: Sequence[Row], key: str) -> list[dict[str, Any]]:
     return [{"round": record["round"], **row} for record in history for row in record[key]]
 
 
+def ending_of(info: Row) -> list[Row]:
+    """The events of the failure that ended the run, if one did."""
+    if info.get("status") != "failed" or not info.get("error"):
+        return []
+    whole = {"kind": "failure", "site": None, "message": info["error"]}
+    return info.get("ending") or [whole]  # format 1 has only the message
+
+
 def read_best(folder: Path) -> Best | None:
     """Read it before the history, which then holds its round even while the run goes on."""
     checkpoint = read_checkpoint(folder)
@@ -60,19 +68,42 @@ class Results:
     @property
     def events(self) -> list[dict[str, Any]]:
         """Those of each round, then those of a failure that ended the run in the next."""
-        ending: list[Row] = []
-        if self.info.get("status") == "failed" and self.info.get("error"):
-            whole = {"kind": "failure", "site": None, "message": self.info["error"]}
-            ending = self.info.get("ending") or [whole]  # format 1 has only the message
-        unsaved = {"round": len(self.history) + 1, "events": ending}
+        unsaved = {"round": len(self.history) + 1, "events": ending_of(self.info)}
         return flattened([*self.history, unsaved], "events")
+
+    @property
+    def is_pooled(self) -> bool:
+        return any(site.get("role") == "pool" for site in self.info.get("sites", ()))
+
+    @property
+    def is_alone(self) -> bool:
+        return bool(self.info.get("settings", {}).get("algorithm") == "Alone")
+
+    @property
+    def training_sites(self) -> list[str]:
+        """Those whose data trains. The site that `Pooled` adds only holds the others' again."""
+        sites = self.info.get("sites", ())
+        return [site["name"] for site in sites if site.get("role") not in ("test", "pool")]
+
+    @property
+    def test_sites(self) -> list[str]:
+        return [site["name"] for site in self.info.get("sites", ()) if site.get("role") == "test"]
+
+    @property
+    def training_clients(self) -> list[Row]:
+        sites = set(self.training_sites)
+        return [client for client in self.clients if client["site"] in sites]
+
+    @property
+    def site_names(self) -> list[str]:
+        return [site["name"] for site in self.info.get("sites", ())]
 
     def total(self, key: str) -> float:
         return float(sum(record[key] for record in self.history))
 
     def by_site(self) -> dict[str, list[Row]]:
         """Each site's rows, in the order of the federation. A site that never answered has none."""
-        rows: dict[str, list[Row]] = {site["name"]: [] for site in self.info.get("sites", [])}
+        rows: dict[str, list[Row]] = {name: [] for name in self.site_names}
         for row in flattened(self.history, "sites"):
             rows.setdefault(row["site"], []).append(row)
         return rows

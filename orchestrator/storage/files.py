@@ -57,6 +57,12 @@ class _Event(_Shape):
     message: str
 
 
+class _Ending(_Shape):
+    round: int
+    status: str
+    events: list[_Event]
+
+
 class Info(_Shape):
     """run.json."""
 
@@ -66,6 +72,7 @@ class Info(_Shape):
     rounds: int = 0
     sites: list[_Site] = []
     ending: list[_Event] = []
+    resumed_after: list[_Ending] = []
 
 
 class BegunInfo(Info):

@@ -7,6 +7,8 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.wire.messages import Json
 from orchestrator.session.exchange import AbsentError
 from orchestrator.session.roster import SiteSession
+from orchestrator.storage.contents import ending_of
+from orchestrator.storage.liveness import UNDER_WAY
 from orchestrator.support.brief_errors import frames_here, sentence_of
 from orchestrator.support.progress import Progress
 from orchestrator.training.record import MOST_EVENTS
@@ -40,6 +42,19 @@ def events_of_ending(error: Exception, sites: Iterable[SiteSession]) -> list[Jso
         *(event("absent" if isinstance(c, AbsentError) else "failure", str(c)) for c in causes),
         event("failure", f"the run ended, as {headline}"),
     ]
+
+
+def earlier_failures(info: Json, rounds: int) -> Json:
+    """What run.json keeps of a failure or a kill, when the next launch takes its place there."""
+    if info["status"] == "failed":
+        status, events = "failed", ending_of(info)
+    elif info["status"] in UNDER_WAY:  # though this process holds the folder
+        message = "the run's process ended without closing it"
+        status, events = "killed", [{"kind": "failure", "site": None, "message": message}]
+    else:
+        return {}
+    ending = {"round": rounds + 1, "status": status, "events": events}
+    return {"resumed_after": [*info.get("resumed_after", ()), ending], "error": None, "ending": []}
 
 
 def tell_once(error: Exception, progress: Progress, view: LiveView) -> None:

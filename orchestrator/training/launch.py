@@ -20,7 +20,7 @@ from orchestrator.support.formatting import saved
 from orchestrator.support.progress import Progress, SiteStatus, log
 from orchestrator.support.threads import torch_threads
 from orchestrator.training.config import RunConfig
-from orchestrator.training.ending import events_of_ending, message_of, tell_once
+from orchestrator.training.ending import earlier_failures, events_of_ending, message_of, tell_once
 from orchestrator.training.evaluation import Evaluator
 from orchestrator.training.loop import train_rounds
 from orchestrator.training.preparation import await_sites, prepare, site_facts, write_clients
@@ -126,9 +126,9 @@ class Launch:
 
     def _train(self) -> str:
         config, folder = self._config, self._folder
-        folder.describe(
-            status="starting", rounds=config.rounds, host=platform.node(), pid=os.getpid()
-        )
+        process = {"host": platform.node(), "pid": os.getpid()}
+        earlier = earlier_failures(folder.info, len(folder.history)) if folder.state else {}
+        folder.describe(status="starting", rounds=config.rounds, **process, **earlier)
         self._session = session = Session(
             placed(self._sites, stored_sites(folder.info) if folder.state else ()),
             run=folder.info["id"],

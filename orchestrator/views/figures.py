@@ -80,8 +80,10 @@ def left_out(results: Results, part: str, number: int) -> str:
 
 
 def _members(results: Results, number: int) -> list[str]:
-    """The training sites. One that joined after a change counts from its first row."""
-    names = [site["name"] for site in results.info.get("sites", ()) if site.get("role") != "test"]
+    """The training sites of a round. One that joined after a change counts from its first row."""
+    sites = results.info.get("sites", ())
+    gone = {site["name"] for site in sites if site.get("left_after", number) < number}
+    names = [name for name in results.training_sites if name not in gone]
     if not any(change["round"] > number for change in results.info.get("changes", ())):
         return names
     seen = {row["site"] for record in results.history[:number] for row in record["sites"]}

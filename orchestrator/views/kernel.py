@@ -5,7 +5,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-_views: weakref.WeakKeyDictionary[Any, set[Path | None]] = weakref.WeakKeyDictionary()
+_views: weakref.WeakKeyDictionary[Any, dict[Path | None, Any]] = weakref.WeakKeyDictionary()
 
 
 def kernel_shell() -> Any:
@@ -14,11 +14,11 @@ def kernel_shell() -> Any:
     return shell if hasattr(shell, "kernel") else None
 
 
-def viewed_in_this_cell() -> set[Path | None]:
-    """The folders of the runs whose live views the running cell has shown. Views add their own."""
+def viewed_in_this_cell() -> dict[Path | None, Any]:
+    """The live views that the running cell has shown, by folder. They add themselves."""
     shell = kernel_shell()
     execution = shell and shell.displayhook.exec_result
-    return _views.setdefault(execution, set()) if execution else set()
+    return _views.setdefault(execution, {}) if execution else {}
 
 
 def publish(bundle: dict[str, Any], **options: Any) -> None:

@@ -40,7 +40,7 @@ class LiveView:
     """
 
     def __init__(self, progress: Progress, *, background: bool = False) -> None:
-        self._snapshot = ProgressSnapshot(progress)
+        self._snapshot = ProgressSnapshot(progress, background=background)
         self._screen = Screen(self._snapshot)
         self._thread: int | None = None
         self._next_draw = 0.0

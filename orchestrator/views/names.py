@@ -1,14 +1,70 @@
 """Shortening names so that they can still be told apart."""
 
+import functools
+import itertools
+import re
 import textwrap
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich.cells import cell_len
 
 from orchestrator.support.formatting import printable
 
 Letters = Sequence[str]
 """A name's characters, each with the marks that belong to it."""
+SITE_WIDTH = 32
+_LEAST_OF_A_WORD = 5
+
+
+def site_names(names: Iterable[str]) -> Mapping[str, str]:
+    """Each site's one short name. Give all the sites, also where a view shows only some.
+
+    It does not depend on their order, so a check, a description and a run agree.
+    """
+    return _site_names(tuple(sorted(set(names))))
+
+
+def key_of(short: Mapping[str, str], shown: Iterable[str]) -> dict[str, str]:
+    """By short name, the full names of those sites that are shown under another."""
+    return {short[name]: name for name in shown if short[name] != name}
+
+
+def key_lines(short: Mapping[str, str], shown: Iterable[str]) -> list[str]:
+    return [printable(f"{label} is {name!r}.") for label, name in key_of(short, shown).items()]
+
+
+@functools.lru_cache(8)
+def _site_names(names: tuple[str, ...]) -> dict[str, str]:
+    words = {name: re.findall(r"[^\s,;_/()-]+", printable(name)) for name in names}
+    sets = [set(own) for own in words.values()]
+    texts = [
+        _what_differs(words[name], sets) or name if cell_len(name) > SITE_WIDTH else name
+        for name in names
+    ]
+    return dict(zip(names, short_names(texts, SITE_WIDTH), strict=True))
+
+
+def _what_differs(words: list[str], others: Sequence[set[str]]) -> str:
+    """A name without what all the names of its pattern say, such as "University Hospital of"."""
+    own = set(words)
+    alike = [other for other in others if 2 * len(own & other) >= len(own)]
+    shared = own.intersection(*alike)
+    if shared in (own, set()):
+        return ""
+    kept = [
+        word
+        for word, following in itertools.zip_longest(words, words[1:], fillvalue="")
+        # "Ward 3" and "Block B" need their first word.
+        if word not in shared or (following not in shared and re.fullmatch(r"\d+|\w", following))
+    ]
+    spelled = list(map(_letters, kept))
+    for most in range(min(max(map(len, spelled)), SITE_WIDTH), _LEAST_OF_A_WORD, -1):
+        cut = ("".join([*word[: most - 1], "…"] if len(word) > most else word) for word in spelled)
+        if cell_len(text := " ".join(cut)) <= SITE_WIDTH:
+            return text
+    return " ".join(kept)
 
 
 def short_names(names: Iterable[str], width: int) -> list[str]:

@@ -21,13 +21,12 @@ from orchestrator.support.formatting import counted, main_metric, printable
 from orchestrator.support.progress import SiteStatus
 from orchestrator.transport.site_spec import SiteSpec
 from orchestrator.views import curves, figures
-from orchestrator.views.names import short_names
+from orchestrator.views.names import key_of, site_names
 from orchestrator.views.snapshot import ProgressSnapshot
 from orchestrator.views.summary import Summary
 
 MOST_NOTICES = 4
 MOST_ROWS = 50
-LONGEST_NAME = 60
 _RECENT_ROUNDS = 50
 
 
@@ -55,7 +54,7 @@ def render(template: str, **values: Any) -> str:
     return _templates.get_template(template).render(values)
 
 
-def live_card(snapshot: ProgressSnapshot) -> str:
+def live_card(snapshot: ProgressSnapshot, *, folded: bool = False) -> str:
     summary = snapshot.summary()
     sites, others = snapshot.sites()
     error = summary.results.info["error"] or ""
@@ -70,24 +69,30 @@ def live_card(snapshot: ProgressSnapshot) -> str:
     return _card(
         summary,
         sites,
+        snapshot.short_names,
         others=others,
         timing=snapshot.timing,
         notices=notices,
         error=shown,
+        way_on=snapshot.way_on,
         live=True,
+        folded=folded,
     )
 
 
 def run_card(results: Results) -> str:
     names = list(results.by_site()) if results.history else []
     traffic = results.total("bytes_down") + results.total("bytes_up")
+    summary = Summary(results)
     return _card(
-        Summary(results),
+        summary,
         dict.fromkeys(names[:MOST_ROWS]),
+        site_names([*results.site_names, *names]),
         others=_more(len(names)),
         timing=f"{formatting.duration(results.total('seconds'))}, {formatting.size(traffic)} moved",
         notices=[],
         error=results.info.get("error"),
+        way_on=summary.way_on,
         live=False,
     )
 
@@ -100,7 +105,12 @@ def _more(sites: int) -> str:
     return f"and {counted(sites - MOST_ROWS, 'more site')}" if sites > MOST_ROWS else ""
 
 
-def _card(summary: Summary, sites: Mapping[str, SiteStatus | None], **values: Any) -> str:
+def _card(
+    summary: Summary,
+    sites: Mapping[str, SiteStatus | None],
+    short: Mapping[str, str],
+    **values: Any,
+) -> str:
     results = summary.results
     rounds = max(results.info.get("rounds", 1), summary.done, 1)
     panels = {
@@ -114,6 +124,8 @@ def _card(summary: Summary, sites: Mapping[str, SiteStatus | None], **values: An
         rounds=rounds,
         panels={name: shown for name, shown in panels.items() if shown},
         charts={chart.title: chart for chart in charts},
+        short=short,
+        key=key_of(short, sites),
         **_site_table(summary, sites),
         **values,
     )
@@ -136,14 +148,11 @@ def _site_table(summary: Summary, sites: Mapping[str, SiteStatus | None]) -> dic
         {
             **described.get(name, {}),
             "name": name,
-            "label": label,
             "device": (status.device if status else devices.get(name)) or "",
             "status": status,
             "figures": found.get(name, {}),
         }
-        for (name, status), label in zip(
-            sites.items(), short_names(sites, LONGEST_NAME), strict=True
-        )
+        for name, status in sites.items()
     ]
     columns = [key for key in metrics if any(key in row["figures"] for row in rows)]
     return {"sites": rows, "columns": {key: totals.get(key, summary.round) for key in columns}}

@@ -15,7 +15,7 @@ def gaps(results: Results) -> list[str]:
     sentences = []
     if not any(site.get("locked") for site in results.info.get("sites", ())):
         sentences.append("No site was locked, so each ran whatever it was sent.")
-    if not _sums(results):
+    if not (_sums(results) or results.is_pooled or results.is_alone):
         sentences.append("Sums were not secure, so the orchestrator saw each site's update.")
     if not _privacy(results):
         sentences.append(
@@ -31,7 +31,7 @@ def _sums(results: Results) -> list[str]:
     sentences = [
         "Sums are secure, so updates, losses and metrics are known only as totals, not by site."
     ]
-    if sum(site.get("role") != "test" for site in results.info.get("sites", ())) < 3:
+    if len(results.training_sites) < 3:
         sentences.append("With two sites, each can work out the other's update from the total.")
     return sentences
 

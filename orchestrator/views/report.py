@@ -6,9 +6,10 @@ from typing import Any
 import matplotlib
 
 from endpoint_functions.common.errors import FedspanError
-from orchestrator.storage.contents import Results
+from orchestrator.storage.contents import Results, flattened
 from orchestrator.support.formatting import Row, main_metric, shown_metrics
 from orchestrator.views.figures import figures_of, site_figures
+from orchestrator.views.names import key_of, site_names
 from orchestrator.views.opening import headline, opening
 from orchestrator.views.pages import render
 from orchestrator.views.plots import KINDS, plot
@@ -38,12 +39,15 @@ def write_report(folder: Path, csv: bool = False) -> list[Path]:
 
 
 def _page(results: Results) -> str:
-    history, summary, happened = results.history, Summary(results), results.events
+    history, summary = results.history, Summary(results)
+    earlier = flattened(results.info.get("resumed_after", ()), "events")
+    happened = sorted([*earlier, *results.events], key=lambda event: event["round"])
     metric = main_metric(history) or "test_loss"
     metrics = [shown.metric for shown in figures_of(history, shown_metrics(history))]
     events = _grouped([event for event in happened if event["kind"] != "change"])
     settings = results.info.get("settings", {})
     training = [key for key in settings if key.startswith("training.")]
+    short = site_names([*results.site_names, *results.by_site()])
     return render(
         "report.html",
         results=results,
@@ -57,6 +61,8 @@ def _page(results: Results) -> str:
         settings=[(key, value) for key, value in settings.items() if key not in training],
         training=[(key.removeprefix("training."), settings[key]) for key in training],
         sites=_sites(summary, metric),
+        short=short,
+        key=key_of(short, results.by_site()),
         changes=[event for event in happened if event["kind"] == "change"],
         events=events[:MOST_ROWS],
         more_events=max(0, len(events) - MOST_ROWS),

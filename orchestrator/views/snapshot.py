@@ -3,12 +3,14 @@
 import re
 import time
 from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.storage.contents import Results
 from orchestrator.support.formatting import duration, printable
 from orchestrator.support.progress import Progress, SiteStatus
+from orchestrator.views.names import site_names
 from orchestrator.views.summary import Summary
 
 MOST_SITES = 10
@@ -31,8 +33,8 @@ class ProgressSnapshot:
     out here and not by `rich`, so that a log and a notebook get it without loading that library.
     """
 
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
+    def __init__(self, progress: Progress, *, background: bool = False) -> None:
+        self.progress, self.background = progress, background
         self.rounds_before = len(progress.history)
         """The rounds that were there before this start or resume."""
         self.notices: dict[str, Notice] = {}
@@ -67,6 +69,16 @@ class ProgressSnapshot:
 
     def summary(self) -> Summary:
         return Summary(self.results())
+
+    @property
+    def short_names(self) -> Mapping[str, str]:
+        earlier = (site["name"] for site in self.progress.info.get("sites", ()))
+        return site_names([*self.progress.sites, *earlier])
+
+    @property
+    def way_on(self) -> str:
+        """In the foreground, the error or the interrupt tells it."""
+        return self.summary().way_on if self.background and self.ended else ""
 
     @property
     def done(self) -> int:

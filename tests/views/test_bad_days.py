@@ -71,10 +71,18 @@ def test_plots_and_comparisons_speak_of_the_kept_model(diverged):
 
 @pytest.mark.slow
 def test_a_figure_from_an_earlier_round_names_it(capsys):
-    run = plain_run("run", rounds=9, evaluate_every=2, on_round=lambda row: row["round"] == 3)
+    with pytest.raises(ZeroDivisionError):
+        plain_run("run", rounds=9, evaluate_every=2, on_round=lambda row: 1 / (row["round"] - 3))
+    run = Run.load("run")
     accuracy = f"{run.history[1]['test_accuracy']:.1%}"
     for name, text in screens(run, capsys).items():
         assert re.search(f"{accuracy} round 2|round 2[:,][^:]* {accuracy}", text), name
+
+
+@pytest.mark.slow
+def test_a_run_says_why_it_stopped_until_it_is_resumed(capsys):
+    run = plain_run("run", rounds=9, evaluate_every=2, on_round=lambda row: row["round"] == 3)
+    for name, text in screens(run, capsys).items():
         assert "It stopped because on_round returned True." in text, name
     resumed = plain_run("run", rounds=4, evaluate_every=2, resume=True)
     assert "because" not in resumed._repr_html_()

@@ -1,7 +1,10 @@
 """What a notebook's cells show, in a real kernel."""
 
+import re
+
 import pytest
 
+from tests.views.browser import show, texts
 from tests.views.kernels import notebook, shown
 from tests.views.runs import drawings
 
@@ -72,6 +75,22 @@ def test_a_background_run_stays_in_its_own_cell(book):
     assert len(watching.outputs) == 1
     for cell in (started, watching, book.run("handle")):
         assert ">finished<" in shown(cell)[0] and "round 3 of 3" in shown(cell)[0]
+
+
+def test_a_background_run_that_failed_or_was_stopped_says_how_to_resume(book, browser):
+    book.run("federation = Federation([site('a', data(1))])")
+    failing = "training=Training(lr=lambda round: 0.1 / (round < 3))"
+    for name, options, end in [
+        ("failed", failing, "wait_for(handle.done, 'the failure')"),
+        ("stopped", "", "wait_for(lambda: handle.history, 'a round'); handle.stop()"),
+    ]:
+        start = f"federation.start(small_net(), rounds=10**6, out={name!r}, {options})"
+        show(browser, shown(book.run(f"handle = {start}; {end}; pass"))[0])
+        assert texts(browser, ".state")[0] == name
+        way_on = re.search(r"train\(\.\.\., (out=.*, resume=True)\)$", texts(browser, ".next")[0])
+        total = "rounds=len(Run.load(handle.folder).history) + 1, accept_changes=True"
+        resumed = book.run(f"_ = federation.train(small_net(), {total}, {way_on[1]})")
+        assert ">finished<" in shown(resumed)[0] and "resume=True" not in shown(resumed)[0]
 
 
 @pytest.mark.parametrize(

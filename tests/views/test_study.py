@@ -96,6 +96,8 @@ def test_repeats_give_their_mean_and_the_deviation_between_them(study):
     band = axes.collections[0].get_paths()[0].vertices
     assert sorted(set(band[band[:, 0] == 1, 1])) == pytest.approx([0.3, 0.5])
     spread = pytest.approx(np.std([0.9, 0.8, 0.4], ddof=1))
+    assert [row.pop("personal") for row in figure.table] == [False, False]
+    assert all(row.pop("sites") for row in figure.table)
     assert figure.table == [
         {
             "name": "three",

@@ -157,17 +157,13 @@ def measure_in(axes: Axes, metric: str) -> None:
         axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.4g}%"))
 
 
-def name_ticks(
-    axis: Axis, names: Sequence[str], longest: int = 24, lines: int = 1, **style: Any
-) -> None:
+def name_ticks(axis: Axis, names: Sequence[str], wrap: int = 0, **style: Any) -> None:
     """Name the positions 0, 1, 2..., or every few of them if there are many."""
     most = MOST_TICKS // 3 if is_narrow() and axis is axis.axes.xaxis else MOST_TICKS
     positions = range(0, len(names), math.ceil(len(names) / most))
-    longest = min(longest, 18) if is_narrow() else longest
-    shortened = legible(short_names(names, longest * lines))
-    labels = [shortened[position] for position in positions]
-    if lines > 1:
-        labels = [wrapped(label, longest) for label in labels]
+    labels = legible(names)[:: positions.step]
+    if wrap:
+        labels = [wrapped(label, wrap) for label in labels]
     axis.set_ticks(positions, labels, fontfamily=families(labels), **AS_TEXT, **style)
     axis.set_tick_params(length=0)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.artist import Artist
-from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
@@ -21,6 +20,7 @@ from orchestrator.support.formatting import (
 )
 from orchestrator.views.faults import rounds_named
 from orchestrator.views.figures import site_figures
+from orchestrator.views.names import site_names
 from orchestrator.views.plots import canvas
 
 MOST_CLASSES = len(canvas.PALETTE)
@@ -29,7 +29,7 @@ MOST_COLOURED_SITES = 10
 
 
 def label_mix(results: Results) -> canvas.Plot:
-    clients = _training(results)
+    clients = results.training_clients
     totals: Counter[str] = Counter()
     for client in clients:
         totals.update(client.get("labels", {}))
@@ -59,7 +59,7 @@ def label_mix(results: Results) -> canvas.Plot:
             axes.stairs(bottom + layer, edges, baseline=bottom, fill=True, color=tone)
         bottom = bottom + layer
     axes.set_ylim(0, 1.04 * max(bottom.max(), 1))
-    _name_clients(axes, clients)
+    _name_clients(plot, results, clients)
     canvas.set_title(axes, "training samples of each client, by label")
     canvas.measure_in(axes, "samples")
     entries = [(Patch(color=tone), name) for tone, name in zip(tones, names, strict=True)]
@@ -93,9 +93,10 @@ def by_client(results: Results, metric: str | None = None) -> canvas.Plot:
         tones = {site: canvas.PALETTE[index if coloured else 0] for index, site in enumerate(sites)}
         axes.bar(range(len(clients)), values, color=[tones[client["site"]] for client in clients])
         if coloured:
-            entries += [(Patch(color=tone), site) for site, tone in tones.items()]
+            short = site_names(results.site_names)
+            entries += [(Patch(color=tone), short[site]) for site, tone in tones.items()]
         median = axes.axhline(middle, **style)  # type: ignore[arg-type]
-        _name_clients(axes, clients)
+        _name_clients(plot, results, clients)
     else:
         ranks = np.linspace(1, len(values), min(len(values), 1000)).round().astype(int)
         axes.plot(ranks, np.sort(values)[ranks - 1], color=canvas.PALETTE[0])
@@ -138,7 +139,7 @@ def collaboration(results: Results) -> canvas.Plot:
             "this run has no collaboration weights. Train with algorithm=CoBo()"
         )
     weights = np.array(record["collaboration"], dtype=float)
-    names = [client["client"] for client in _training(results)]
+    names = _client_names(results, results.training_clients)
     plot, (axes,) = canvas.new_plot(4.6, width=5.6)
     image = axes.imshow(weights, cmap="Blues", vmin=0, interpolation="nearest")
     plot.colorbar(image, shrink=0.8).outline.set_visible(False)
@@ -151,16 +152,18 @@ def collaboration(results: Results) -> canvas.Plot:
     return plot
 
 
-def _training(results: Results) -> list[Row]:
-    return [client for client in results.clients if client.get("role") != "test"]
+def _client_names(results: Results, clients: Sequence[Row]) -> list[str]:
+    short = site_names(results.site_names)
+    return [short[row["site"]] + row["client"].removeprefix(row["site"]) for row in clients]
 
 
-def _name_clients(axes: Axes, clients: Sequence[Row]) -> None:
-    names = [client["client"] for client in clients]
+def _name_clients(plot: canvas.Plot, results: Results, clients: Sequence[Row]) -> None:
+    (axes,), names = plot.axes, _client_names(results, clients)
     room = (34 if canvas.is_narrow() else 76) // max(len(names), 3)
     if room >= 11 or max(map(len, names)) < room:
-        canvas.name_ticks(axes.xaxis, names, room, lines=3)
+        canvas.name_ticks(axes.xaxis, names, wrap=room)
     else:
         canvas.name_ticks(axes.xaxis, names, rotation=45, ha="right", rotation_mode="anchor")
+        plot.set_figheight(plot.get_figheight() + 0.04 * max(0, max(map(len, names)) - 10))
     margin = max(0.6, 2 - len(names) / 2)
     axes.set_xlim(-margin, len(names) - 1 + margin)

@@ -28,7 +28,6 @@ from orchestrator.views.curves import MOST_POINTS, ceiling, colour, panels, poin
 from orchestrator.views.figures import left_out
 from orchestrator.views.names import short_names
 from orchestrator.views.plots import canvas
-from orchestrator.views.table import Table
 
 MOST_MARKERS = 40
 _BAND = 0.18  # its opacity
@@ -116,7 +115,7 @@ def compare(
         )
     canvas.add_legend(figure, legend, loc="outside right center")
     canvas.add_note(figure, list(dict.fromkeys(notes)))
-    figure.table = Table(repeats.table(groups, names, metric))
+    figure.table = repeats.Comparison(groups, names, metric)
     return figure
 
 

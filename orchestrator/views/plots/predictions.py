@@ -7,6 +7,7 @@ from endpoint_functions.common.curves import MOST_CLASSES_IN_CONFUSION, ROC_RATE
 from orchestrator.storage.contents import Results
 from orchestrator.support.formatting import Row, figure
 from orchestrator.views.figures import Figure, omissions
+from orchestrator.views.names import short_names
 from orchestrator.views.plots import canvas
 
 MOST_CLASSES_WITH_COUNTS = 12
@@ -61,6 +62,7 @@ def confusion(results: Results) -> canvas.Plot:
             axes.text(column, row, f"{count:,}", ha="center", va="center", color=tone, size=size)
     axes.spines[:].set_visible(False)
     crowded = len(names) * max(map(len, names)) > 36
+    names = short_names(names, 18 if canvas.is_narrow() else 24)
     canvas.name_ticks(axes.xaxis, names, rotation=90 if crowded else 0)
     canvas.name_ticks(axes.yaxis, names)
     axes.tick_params(labelsize=9 if len(names) <= 20 else 7)

@@ -7,6 +7,7 @@ from matplotlib.patches import Patch
 
 from orchestrator.storage.contents import Results
 from orchestrator.support.formatting import counted
+from orchestrator.views.names import site_names
 from orchestrator.views.plots import canvas
 from orchestrator.views.waits import with_unknown_time
 
@@ -52,7 +53,8 @@ def timeline(results: Results) -> canvas.Plot:
     axes.set(xlim=(0, spans.sum() / scale or 1), ylim=(len(names) - 0.5, -0.5))
     axes.set_xlabel(f"{unit}; each span is {counted(per_span, 'round')}")
     axes.spines["left"].set_visible(False)
-    canvas.name_ticks(axes.yaxis, names, longest=32)
+    short = site_names(by_site)
+    canvas.name_ticks(axes.yaxis, [short[name] for name in names])
     some = f" (the {len(names)} busiest of {len(busy)})" if len(names) < len(busy) else ""
     canvas.set_title(axes, f"where each site's time went{some}")
     entries = [(Patch(color=tone), label) for label, tone in _PHASES.values()]

@@ -16,7 +16,16 @@ class NotebookScreen(Screen):
     def __init__(self, snapshot: ProgressSnapshot) -> None:
         super().__init__(snapshot)
         self._id = uuid.uuid4().hex
+        self._folded = False
+        for earlier in viewed_in_this_cell().values():
+            earlier.fold()
         self._show()
+
+    def fold(self) -> None:
+        """Make way for the cell's next run, unless this one goes on or has an error to show."""
+        if not self._folded and self.snapshot.progress.status in ("finished", "stopped"):
+            self._folded = True
+            self.draw()
 
     def show_here(self) -> bool:
         if self.snapshot.progress.folder not in viewed_in_this_cell():
@@ -33,7 +42,7 @@ class NotebookScreen(Screen):
         self.draw()
 
     def _show(self) -> None:
-        viewed_in_this_cell().add(self.snapshot.progress.folder)
+        viewed_in_this_cell()[self.snapshot.progress.folder] = self
         ended = self.snapshot.ended
         publish(self._bundle(), display_id=self._id)
         if ended != self.snapshot.ended:  # the last update may have passed this output by
@@ -49,6 +58,8 @@ class NotebookScreen(Screen):
             *in_words(summary.figures),
             *summary.omissions,
             *summary.safeguards,
+            *snapshot.way_on.splitlines(),
             f"run folder: {snapshot.progress.folder}",
         ]
-        return {"text/html": live_card(snapshot), "text/plain": printable("\n".join(lines))}
+        card = live_card(snapshot, folded=self._folded)
+        return {"text/html": card, "text/plain": printable("\n".join(lines))}

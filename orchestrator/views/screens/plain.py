@@ -41,7 +41,7 @@ class PlainScreen(Screen):
         lines = [*(fault.sentence for fault in summary.faults), *summary.outcome]
         if any(shown.round != summary.done for shown in summary.figures):  # else they stand above
             lines += [*in_words(summary.figures), *summary.omissions]
-        for line in [*lines, *summary.safeguards]:
+        for line in [*lines, *summary.safeguards, *snapshot.way_on.splitlines()]:
             self.say(f"  {line}")
 
     def _print_rounds(self, *, with_last: bool) -> None:

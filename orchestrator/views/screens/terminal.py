@@ -10,12 +10,12 @@ from rich.text import Text
 
 from orchestrator.support.formatting import printable, title
 from orchestrator.views.curves import colour, points, thinned
-from orchestrator.views.names import short_names
+from orchestrator.views.names import key_lines
 from orchestrator.views.screens.base import Screen
 from orchestrator.views.snapshot import ProgressSnapshot
 from orchestrator.views.summary import Summary
 
-BAR, SPARKLINE, LONGEST_NAME = 20, 32, 32
+BAR, SPARKLINE = 20, 32
 _BLOCKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
 _STYLES = {
     **dict.fromkeys(("finished", "done"), "green"),
@@ -34,6 +34,8 @@ class TerminalScreen(Screen):
         )
         self._unicode = not self._console.options.ascii_only
         self._console.print(f"run folder: {printable(snapshot.progress.folder)}", soft_wrap=True)
+        for line in key_lines(snapshot.short_names, snapshot.progress.sites):
+            self._console.print(line, style="dim", soft_wrap=True)
         self._live = Live(
             self._frame(),
             console=self._console,
@@ -101,7 +103,8 @@ class TerminalScreen(Screen):
 
     def _sites(self) -> list[Text]:
         sites, others = self.snapshot.sites()
-        names = [Text(name) for name in short_names(sites, LONGEST_NAME)]
+        short = self.snapshot.short_names
+        names = [Text(short[name]) for name in sites]
         width = max(name.cell_len for name in names)
         devices = max(len(site.device) for site in sites.values())
         lines = [
