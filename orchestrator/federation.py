@@ -115,7 +115,7 @@ class Federation:
             test: Data to evaluate on here, with the CPU: its own test split, or else all of it.
                 Without it, the sites evaluate on their held-out data.
             evaluate_every: Rounds between evaluations. The last round has one too, and `None` turns
-                them off.
+                them off. Under a private study, 1 stands for the last round alone.
             compression: A lossy codec for what crosses, such as `"int4"`.
             secure_sum: Learn only sums over the sites: of their updates, losses and metrics. Every
                 site then takes part in every round.

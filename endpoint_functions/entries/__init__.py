@@ -90,10 +90,7 @@ class Sizes(Entry):
 
 
 class ByClient(Entry):
-    """Each client's counts by name. They are given whole or not at all, and never in a sum."""
-
-    def limited(self, value: list[dict[str, int]], limit: SmallCells) -> list[dict[str, int]]:
-        return [] if any(n < limit.min_count for own in value for n in own.values()) else value
+    """Each client's counts by name. A locked site and a secure sum give none."""
 
     def outline(self, value: Any) -> Any:
         return []

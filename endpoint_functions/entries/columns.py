@@ -16,7 +16,7 @@ from torch import Tensor
 
 from endpoint_functions.common.errors import BadReplyError, RefusalError
 from endpoint_functions.data.survey.summaries import moments
-from endpoint_functions.entries import Entry, Peers, SmallCells
+from endpoint_functions.entries import Entry, Peers
 from endpoint_functions.secure.fixed_point import from_powers, from_wide, powers, to_wide
 from endpoint_functions.statistics.columns import Cell, Cells, Column, ColumnStore, Tally
 from endpoint_functions.statistics.figures import NONE, ColumnFigures, SiteFigures
@@ -61,9 +61,6 @@ class Columns(Entry):
             if not (ordered and numeric and all(least <= most for least, most in counts)):
                 raise BadReplyError("its figures contradict each other")
         return figures
-
-    def limited(self, value: Described | SiteFigures, limit: SmallCells) -> Any:
-        return replace(value, min_count=max(value.min_count, limit.min_count))
 
     def outline(self, value: Described | SiteFigures) -> Json:
         """Its columns' names and kinds, and the categories that it may name. No count is in it."""

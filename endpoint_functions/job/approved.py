@@ -24,7 +24,7 @@ from endpoint_functions.common.weights import unwrap
 from endpoint_functions.data import Data
 from endpoint_functions.data.description import recipe_of, with_rules, with_seeds
 from endpoint_functions.data.loading import groups_of, opened
-from endpoint_functions.data.tables.encoders import category_name
+from endpoint_functions.data.tables.encoders import category_name, has_near_twins
 from endpoint_functions.data.targets.encoders import ClassEncoder
 from endpoint_functions.job import description
 from endpoint_functions.job.parts import Job, SiteSetup
@@ -145,8 +145,11 @@ def _blanked(texts: list[str], shown: list[str], spelled: Callable[[str], str]) 
 def _probes(schema: Json, profile: Profile) -> list[str]:
     """Where the encoding would fail for some data and not for other, and so tell them apart."""
     found = []
-    if not all(map(ClassEncoder(schema.get("classes", [])).knows, profile.classes)):
+    classes = schema.get("classes", [])
+    if not all(map(ClassEncoder(classes).knows, profile.classes)):
         found.append("the model lacks one of the site's classes")
+    if has_near_twins(classes) and not has_near_twins(profile.classes):
+        found.append("two of the model's classes differ only in their spelling")
     if profile.columns:
         centres = [*schema["mean"], *schema["fill"]]
         if not all(abs(centre) <= LARGEST_NUMBER for centre in centres) or not all(

@@ -63,7 +63,8 @@ def tried(folder: Path, approval: Approval, site: StudySite) -> Trial:
         source = loading.opened(data, objective)
         keys = _keys(source, data)
         profile, warnings = profile_of(approved, data, objective)
-        changed, moved = None, any(not one.profile for one in approvals.all_approvals(folder))
+        known = approvals.all_approvals(folder)
+        changed, moved = None, any(not o.profile or o.patients == approval.patients for o in known)
         is_new = True
         for place, (earlier, their_keys) in enumerate(_earlier(folder, approval)):
             count = _changed(their_keys, keys)

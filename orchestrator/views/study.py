@@ -149,7 +149,7 @@ def _consequences(folder: Path, approval: Approval, found: Findings) -> Iterator
         yield from spending(approval.ledger(folder))
         if any(not one.study.is_private and one.patients == approval.patients for one in known):
             yield "A study without privacy was approved before. No budget covers what left then."
-        if found.rows_moved:
+        if found.rows_moved and any(one.study.is_private for one in known):
             yield "Other rows may now be held out, so both budgets bear all that either has spent."
     if approval.patients:
         yield f"You declare that none of the patients {approval.patients!r} is in other data here."

@@ -32,6 +32,7 @@ SCHEMAS = [
     (["mean"], [1e19, -1e19]),
     (["categories", "pain"], ["fabry", "none", "other"]),
     (["classes"], ["0", "2"]),
+    (["classes"], ["0", "1", "01"]),
     (["outputs"], 1),
     (["shape"], [4]),
 ]
