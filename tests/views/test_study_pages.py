@@ -90,6 +90,27 @@ def test_a_baseline_is_not_reported_as_federated(browser, study):
     assert not re.search("federated|update", str(said))
 
 
+def test_a_baselines_export_says_how_it_was_trained_and_can_be_repeated(study):
+    pooled, alone = study["pooled"][0], study["alone"][0]
+    card = (pooled.export("pooled") / "README.md").read_text()
+    assert "pooled in one place" in card and "federated" not in card
+    sizes = re.findall(r"^\| (.*) \| (\d+) \| (\d+) \|$", card, re.M)
+    assert {name: int(trained) + int(held) for name, trained, held in sizes} == ROWS
+    card = (alone.export("alone", client="south") / "README.md").read_text()
+    assert "alone" in card and "| south |" in card and not re.search("federated|north", card)
+
+    Path("alone/notes.txt").write_text("mine")
+    alone.export("alone", client="south")
+    with pytest.raises(FedspanError, match="is not empty"):
+        study["alone"][1].export("alone", client="south")
+    Path("alone/predict.py").write_text("edited")
+    with pytest.raises(FedspanError, match="is not empty"):
+        alone.export("alone", client="south")
+    assert [
+        Path("alone", name).read_text() for name in ("README.md", "notes.txt", "predict.py")
+    ] == [card, "mine", "edited"]
+
+
 def test_a_comparison_is_one_table_also_by_site(browser, study):
     def cell(values):
         return f"{statistics.fmean(values):.1%} ± {statistics.stdev(values):.1%}"

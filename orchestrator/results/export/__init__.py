@@ -4,6 +4,7 @@ It holds the network (`network`, `hugging_face`), `preprocessing.json`, a `predi
 the two (`script`, from the parts in `results.standalone`), and a card (`card`).
 """
 
+import filecmp
 import glob
 import json
 import secrets
@@ -23,11 +24,15 @@ from orchestrator.results.predicting import evaluating
 from orchestrator.results.reading import reader_of, settings_of
 from orchestrator.storage.contents import Results
 
+_TEXTS = ["README.md", "preprocessing.json", "predict.py"]
+
 
 def export(model: nn.Module, results: Results, client: str | None, folder: Path) -> None:
-    """The folder appears whole or not at all."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FedspanError(f"{folder} is not empty, and would be overwritten. Choose a new folder")
+    """The folder appears whole or not at all. Only this very export may be there already."""
+    in_use = FedspanError(f"{folder} is not empty, and would be overwritten. Choose a new folder")
+    again = all((folder / name).is_file() for name in _TEXTS)
+    if folder.exists() and not again and (not folder.is_dir() or any(folder.iterdir())):
+        raise in_use
     draft = folder.with_name(f".{folder.name}-{secrets.token_hex(4)}")
     try:
         for killed in folder.parent.glob(f".{glob.escape(folder.name)}-{'[0-9a-f]' * 8}"):
@@ -35,6 +40,9 @@ def export(model: nn.Module, results: Results, client: str | None, folder: Path)
                 shutil.rmtree(killed.rename(draft))
         with evaluating(model):
             _write_proven(model, results, client, draft)
+        # The card names the run, the round and the client, so equal texts mean the same model.
+        if again and filecmp.cmpfiles(draft, folder, _TEXTS, shallow=False)[0] != _TEXTS:
+            raise in_use
         if folder.exists():  # it may be a shell's working directory, so it stays
             for file in list(draft.iterdir()):
                 file.rename(folder / file.name)

@@ -10,9 +10,10 @@ from orchestrator.results.export.network import Network
 from orchestrator.results.reading import Reader
 from orchestrator.results.standalone.networks import load_traced
 from orchestrator.storage.contents import Results
-from orchestrator.storage.files import CHECKPOINT, read_json
 from orchestrator.support.formatting import Row, counted, figure, first_few, is_number, printable
 from orchestrator.support.privacy_text import not_covered, spent_line
+from orchestrator.views.opening import method
+from orchestrator.views.summary import algorithm_name
 
 MOST_NAMED = 20
 _MEANINGS = {
@@ -33,10 +34,11 @@ def card(
     info = dict(results.info)
     name = _plain(info["model"]["name"]) if info["model"] else "A model"
     task = info["objective"] or "an objective of its authors' own"
-    record = _kept_round(results)
+    record: Row = results.history[results.kept_round - 1] if results.history else {}
     summary = (
-        f"It was trained by federated learning with fedspan, for "
-        f"{counted(record.get('round', 0), 'round')} of {_plain(info['settings']['algorithm'])}."
+        f"It was trained with fedspan {method(results)}, for "
+        f"{counted(results.kept_round, 'round')} of {_plain(algorithm_name(info))}, in the run "
+        f"{_plain(info['id'])}."
     )
     if client is not None:
         summary += f" It is the model of the client {_plain(client)}, as are the metrics."
@@ -47,7 +49,7 @@ def card(
         f"# {name} for {task.replace('_', ' ')}",
         summary,
         "## Sites",
-        _sites(results),
+        _sites(results, client),
         "## Metrics",
         _metrics(record, of_other_models=bool(info.get("personal")) and client is None),
         *_privacy(info),
@@ -57,18 +59,12 @@ def card(
     return "\n\n".join(sections) + "\n"
 
 
-def _kept_round(results: Results) -> Row:
-    """The round whose model the run kept, which under `patience` is not the last."""
-    if not results.history:
-        return {}
-    checkpoint = results.folder / CHECKPOINT
-    state = read_json(checkpoint) if checkpoint.exists() else {}
-    return results.history[state["best_round"] - 1 if state.get("best") else -1]
-
-
-def _sites(results: Results) -> str:
+def _sites(results: Results, client: str | None) -> str:
     train, test = Counter[str](), Counter[str]()
+    owners = {*results.training_sites, *results.test_sites}
     for row in results.clients:
+        if row["site"] not in owners or (results.is_alone and row["client"] != client):
+            continue
         train[row["site"]] += row.get("samples") or 0
         test[row["site"]] += row.get("test_samples") or 0
     rows = [f"| {_plain(site)} | {train[site]:,} | {test[site]:,} |" for site in train]
