@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -31,13 +32,11 @@ def predictions(model: nn.Module, info: Json, source: Any) -> Iterator[Predictio
             "Federation.evaluate. To generate text, use run.model, or export the run"
         )
     names, inputs = _open(source, Preprocessor(info["schema"]), info.get("reading"))
-    row = 0
+    samples = iter(names or map(str, count(1)))
     for batch in inputs:
         with evaluating(model):
             found = read(call(model, batch), settings)
-        for prediction in found:
-            yield {"sample": names[row] if names else str(row + 1), **prediction}
-            row += 1
+        yield from [{"sample": next(samples), **prediction} for prediction in found]
 
 
 def rows_at_once(schema: Json) -> int:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.tables.cells import Cells
 
+_TO_FLOATS = pc.CastOptions.unsafe(pa.float64())  # it may round a long integer
 _SWAPPED_MARKS = bytes.maketrans(b".,", b",.")
 _PLAIN_NUMBER = r"^-?([0-9]+\.?|\.[0-9])[0-9]*([eE][-+]?[0-9]{1,2})?$"
 
@@ -64,7 +65,7 @@ class _Typed(Cells):
         return iter(())
 
     def _parse(self, mark: str) -> NDArray[np.float64]:
-        values = _values(self._cells.cast(pa.float64(), safe=False), np.float64)
+        values = _floats(self._cells)
         return np.where(_bits(self._cells, 0), values, np.nan) if self._cells.null_count else values
 
 
@@ -92,15 +93,20 @@ class _Texts(_Typed):
             return pa.Array.from_buffers(pa.string(), len(self), list(map(pa.py_buffer, buffers)))
 
         def cast(chosen: NDArray[np.bool_]) -> NDArray[np.float64]:
-            values = np.where(chosen, _values(only(chosen).cast(pa.float64()), np.float64), np.nan)
-            values[filled & ~chosen] = np.inf
+            values = _floats(only(chosen))
+            if chosen.all():
+                return values
+            values = values.copy()
+            others = np.flatnonzero(~chosen)
+            values[others] = np.where(filled[others], np.inf, np.nan)
             return values
 
         # Words such as NA do not end in a digit, so a column with gaps is still parsed whole.
-        last = np.frombuffer(data or b" ", np.uint8)[offsets[1:] - 1]
-        chosen = filled & (last >= ord("0")) & (last <= ord("9"))
-        with suppress(pa.ArrowInvalid):
-            only(chosen)[:16].cast(pa.float64())  # to fail on a whole column of names is slow
+        last = np.frombuffer(data or b" ", np.uint8).take(offsets[1:] - 1)
+        chosen = filled & (last - np.uint8(ord("0")) < 10)
+        with suppress(ValueError):
+            if chosen[row := chosen.argmax()]:  # to fail on a whole column of names is slow
+                float(data[offsets[row] : offsets[row + 1]])
             return cast(chosen)
         return cast(chosen & _bits(pc.match_substring_regex(only(chosen), _PLAIN_NUMBER), 1))
 
@@ -112,6 +118,10 @@ class _Texts(_Typed):
     @cached_property
     def _bytes(self) -> bytes:
         return bytes(memoryview(self._cells.buffers()[2])[self._offsets[0] : self._offsets[-1]])
+
+
+def _floats(array: Any) -> NDArray[np.float64]:
+    return _values(pc.call_function("cast", [array], _TO_FLOATS), np.float64)
 
 
 def _values(array: Any, dtype: type) -> NDArray[Any]:

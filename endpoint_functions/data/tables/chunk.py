@@ -15,7 +15,7 @@ from endpoint_functions.data.tables.cells import Cells
 
 MOST_COLUMNS = 100_000
 LONGEST_LINE = 2**24
-CHUNK_CELLS = 2**19
+CHUNK_CELLS = 2**20
 HEAD_ROWS = 200
 
 
@@ -87,8 +87,8 @@ def too_many_columns(file: object) -> FedspanError:
 
 
 def chunk_rows(width: int) -> int:
-    """Work is done a column at a time, so even a very wide table needs some rows in each chunk."""
-    return max(16, CHUNK_CELLS // min(max(width, 16), 2048))
+    """Work is done a column at a time, so a wide table's chunks are larger, up to a point."""
+    return max(16, CHUNK_CELLS // max(min(width, 512), width // 4, 32))
 
 
 def read_line(stream: TextIO, file: Path) -> str:

@@ -53,16 +53,12 @@ class Delimited:
         trials = {mark: self._trial(list(self._ahead), mark) for mark in _DELIMITERS}
         self.delimiter = mark = max(trials, key=lambda mark: _fit(trials[mark], mark))
         self.head = trials[mark]
-        # Passes over text and well-quoted cells, and stops at any other quotation mark.
-        inside = '[^"\r\n]*' if self._may_be_bare(mark) else '[^"]*'
-        cell = f'(?<![^{mark}\r\n])"{inside}(?:""{inside})*"(?![^{mark}\r\n])'
-        self._regular = re.compile(f'[^"]*(?:(?:{cell}|(?<=[^{mark}\r\n ])")[^"]*)*')
 
     def blocks(self, below: int, width: int) -> Iterator[tuple[Rows, list[Cells]]]:
         """The line and the cells of each row `below` that line, without the empty rows."""
-        self._tidied("".join(self._ahead.popleft() for _ in range(below)), 1)
+        self._tidied("".join(self._ahead.popleft() for _ in range(below)), 1, width)
         line, size = below + 1, min(chunk_rows(width) * self._line_length, LONGEST_LINE)
-        while text := self._tidied(self._block(size), line):
+        while text := self._tidied(self._block(size), line, width):
             table, lines, count = self._parsed(text, line, width)
             line += count
             columns = list(map(cells_of, table.columns))
@@ -117,29 +113,33 @@ class Delimited:
             lines += self._stream.read(size), read_line(self._stream, self._file)
         return "".join(lines)
 
-    def _tidied(self, text: str, line: int) -> str:
+    def _tidied(self, text: str, line: int, width: int) -> str:
         """With its last row read to the end, and only such quotation marks as Arrow reads right."""
         if self._quoted is False or '"' not in text:
             return text
         mark, longest = self.delimiter, len(text) + LONGEST_LINE
-        pieces, done, at = [], 0, 0
-        while (quote := _end_of(self._regular, text, at)) < len(text):
+        pieces, done, at, last_long = [], 0, 0, -1
+        quotes = _Quotes(text, 0, mark, one_line=self._may_be_bare(mark))
+        while (quote := quotes.next_irregular(at)) is not None:
             start = quote
             while start > at and text[start - 1] == " ":
                 start -= 1
             if start and text[start - 1] not in f"{mark}\r\n":  # amid a cell's words
                 at = quote + 1
                 continue
-            end = _end_of(_INSIDE_QUOTES, text, quote + 1)
+            end = _closing_quote(text, quote + 1)
             more = self._until_closed(longest - len(text)) if end == len(text) else []
             whole = "".join([text, *more]) if more else text
-            end = _end_of(_INSIDE_QUOTES, whole, end)
+            end = _closing_quote(whole, end)
             if end < len(whole) and whole[end + 1 : end + 2] in ("", mark, "\r", "\n"):
                 if self._may_be_bare(mark) and _LINE_END.search(whole, quote, end):
-                    self._refuse_swallowed_rows(whole, quote, end, line)
+                    self._refuse_swallowed_rows(whole, quote, end, line, width)
+                    last_long = end
                 pieces.append(text[done:start])
                 text, done, at = whole, quote, end + 1
-            elif self._may_be_bare(mark):
+                if more:
+                    quotes = _Quotes(text, at, mark, one_line=self._may_be_bare(mark))
+            elif self._may_be_bare(mark) and _line_around(text, quote)[0] > last_long:
                 self._ahead.extendleft(reversed(more))
                 start, at = _line_around(text, quote)
                 cells = text[max(start, done) : at].split(mark)
@@ -158,21 +158,22 @@ class Delimited:
     def _until_closed(self, most: int) -> list[str]:
         """The lines that an open cell goes on over."""
         lines = []
-        while most >= 0 and (line := self._block(1) if self._ahead else self._line()):
+        while most >= 0 and (line := self._line()):
             lines.append(line)
             most -= len(line)
-            if _end_of(_INSIDE_QUOTES, line, 0) < len(line) and most >= 0:
+            if _closing_quote(line, 0) < len(line) and most >= 0:
                 break
         return lines
 
     def _line(self) -> str:
-        return read_line(self._stream, self._file)
+        return self._ahead.popleft() if self._ahead else read_line(self._stream, self._file)
 
-    def _refuse_swallowed_rows(self, text: str, opening: int, closing: int, line: int) -> None:
+    def _refuse_swallowed_rows(
+        self, text: str, opening: int, closing: int, line: int, width: int
+    ) -> None:
         start, stop = _line_around(text, opening)[0], _line_around(text, closing)[1]
         lines = _LINE_END.split(text[start:stop])
-        tabs = {each.count("\t") for each in lines if each.strip()}
-        if len(tabs) == 1 and tabs != {0}:
+        if {each.count("\t") + 1 for each in lines if each.strip()} == {width}:
             line += _count_lines(text[:start])
             raise OptionNeededError(
                 f"{self._file}, rows {line} to {line + len(lines) - 1}: these could be several "
@@ -214,11 +215,11 @@ class Delimited:
         """A row without its empty cells past the header's end. None, if all of it is empty."""
         if row.actual_columns > MOST_COLUMNS:
             raise too_many_columns(self._file)
-        if not row.text.replace(self.delimiter, "").replace('""', "").strip():
+        if _are_empty(row.text.split(self.delimiter)):
             return None
         extra = row.actual_columns - row.expected_columns
         kept, *rest = row.text.rsplit(self.delimiter, extra)
-        if extra < 0 or any(cell.strip(" \t\0") not in ("", '""') for cell in rest):
+        if extra < 0 or not _are_empty(rest):
             raise FedspanError(
                 f"{self._file}, row {line}: there are {row.actual_columns} cells under a header of "
                 f"{row.expected_columns}. Complete or remove the row, and quote cells that contain "
@@ -256,6 +257,41 @@ class Delimited:
         return table, misfits
 
 
+class _Quotes:
+    """The quotation marks of a text from `start` on, and which of them enclose a cell properly.
+
+    They do so in pairs, and a doubled mark inside a cell ends one pair and begins the next.
+    """
+
+    def __init__(self, text: str, start: int, delimiter: str, one_line: bool) -> None:
+        # One byte for each character, and a line end on either side.
+        padded = np.frombuffer(f"\n{text[start:]}\n".encode("ascii", "replace"), np.uint8)
+        places = np.flatnonzero(padded == ord('"'))
+        is_edge = np.isin(np.arange(256), list(f"{delimiter}\r\n".encode()))
+        before, after = padded.take(places - 1), padded.take(places + 1)
+        self._opens, self._doubled = is_edge.take(before), before == ord('"')
+        closes = is_edge.take(after) | (after == ord('"'))
+        if one_line:
+            ends = np.flatnonzero((padded == ord("\n")) | (padded == ord("\r")))
+            closes &= np.diff(ends.searchsorted(places), prepend=0) == 0
+        begins_pair = (self._opens | self._doubled) & np.append(closes[1:], False)[: len(places)]
+        self._places = places + (start - 1)
+        self._faults = [2 * np.flatnonzero(~begins_pair[odd::2]) + odd for odd in (0, 1)]
+
+    def next_irregular(self, at: int) -> int | None:
+        """Where the first one that opens no proper cell is, from a place outside any cell."""
+        first = found = int(self._places.searchsorted(at))
+        if first < len(self._places) and self._opens[first]:
+            faults = self._faults[first % 2]
+            later = faults[faults.searchsorted(first) :]
+            found = int(later[0]) if len(later) else len(self._places)
+        if found == len(self._places):
+            return None
+        while found > first and self._doubled[found]:
+            found -= 2
+        return int(self._places[found])
+
+
 def _fit(rows: list[Row], delimiter: str) -> tuple[int, bool]:
     """How many rows have one width. A file of one column counts as having commas."""
     width = usual_width(rows)
@@ -263,8 +299,9 @@ def _fit(rows: list[Row], delimiter: str) -> tuple[int, bool]:
     return agreeing, delimiter == "," and width == 1
 
 
-def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
-    found = pattern.match(text, start)
+def _closing_quote(text: str, start: int) -> int:
+    """Its place, from inside a quoted cell, or else the text's end."""
+    found = _INSIDE_QUOTES.match(text, start)
     return found.end() if found else start
 
 
@@ -276,6 +313,10 @@ def _line_around(text: str, position: int) -> tuple[int, int]:
 
 def _count_lines(text: str) -> int:
     return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+def _are_empty(cells: list[str]) -> bool:
+    return all(cell.strip().strip("\0") in ("", '""') for cell in cells)
 
 
 def _quoted(cell: str) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Iterable
 
@@ -23,6 +24,8 @@ from endpoint_functions.data.tables.chunks import Chunk, Table
 from endpoint_functions.data.tables.inputs import InputsBuilder
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.numbers import Numbers, column_kinds
+
+_DATE = re.compile(r"\d{1,4}[-/. ]+(\d\d?|[a-z]{3,9})[-/., ]+\d{1,4}\b|[a-z]{3,9}\.? \d\d?,? \d{4}")
 
 
 def read_columns(table: Table, first: Chunk, chunks: Iterable[Chunk], taken: list[str]) -> RawData:
@@ -83,14 +86,22 @@ def _keys(chunk: Chunk, numbers: Numbers) -> Keys:
         with np.errstate(over="ignore"):
             rounded = np.where(values == np.floor(values), values, values.astype(np.float32))
         bits = (rounded + 0.0).view(np.uint64)  # so that -0 is 0
+        counts = ~np.isnan(values)
         if len(words := np.flatnonzero(np.isinf(values))):
             bits[words] = cells.take(words).apply(_text_key, np.uint64)
-        keys += mixed(bits, key_of(name)) * (values == values)
+            counts[words] = bits[words] > 0
+        keys += mixed(bits, key_of(name)) * counts
     return keys
 
 
 def _text_key(cell: object) -> int:
-    plain = text(cell).casefold().removesuffix(" 00:00:00").rstrip(".").replace("_", " ")
+    """0 for a date, which a spreadsheet writes anew in its own way, or may be the export's."""
+    plain = text(cell).casefold()
+    if plain.isalnum():
+        return zlib.crc32(plain.encode())
+    if _DATE.match(plain):
+        return 0
+    plain = plain.rstrip(".").replace("_", " ")
     return zlib.crc32(" ".join(plain.split()).encode(errors="replace"))
 
 

@@ -1,6 +1,7 @@
 """From a model's outputs to predictions."""
 
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -42,9 +43,10 @@ def read_classes(output: Any, settings: Settings) -> list[Prediction]:
     else:
         shares = torch.cat([1 - scores, scores], 1) if scores.shape[1] == 1 else scores
     names = _class_names(settings, shares.shape[1])
+    by_name = map(dict, map(zip, repeat(names), shares.tolist()))
     return [
-        {"prediction": names[best], "probabilities": dict(zip(names, row, strict=True))}
-        for best, row in zip(shares.argmax(1).tolist(), shares.tolist(), strict=True)
+        {"prediction": names[best], "probabilities": row}
+        for best, row in zip(shares.argmax(1).tolist(), by_name, strict=True)
     ]
 
 
@@ -71,6 +73,9 @@ def read_values(output: Any, settings: Settings) -> list[Prediction]:
 def read_outputs(output: Any, settings: Settings) -> list[Prediction]:
     """As the model gives them: one number, or a list."""
     scores = main_output(output)
+    if isinstance(scores, Tensor):
+        scores = scores.flatten() if scores.numel() == len(scores) else scores
+        return [{"prediction": row} for row in scores.tolist()]
     return [{"prediction": row.item() if row.numel() == 1 else row.tolist()} for row in scores]
 
 

@@ -110,6 +110,21 @@ def test_options_that_choose_among_the_columns_move_no_row(tmp_path):
         assert parts(Data(path, **options)) == parts(Data(path))
 
 
+def test_dates_that_are_written_anew_move_no_row(tmp_path):
+    found = []
+    for form in (
+        "2024-03-{:02} 10:00:00",
+        "{}/3/24",
+        "{:02}.03.2024",
+        "{} Mar 2024",
+        "March {} 2025",
+    ):
+        lines = [f"{row},{form.format(row % 28 + 1)},{row % 2}" for row in range(100)]
+        (tmp_path / "t.csv").write_text("\n".join(["age,seen,label", *lines]))
+        found.append(parts(Data(tmp_path / "t.csv", ignore="seen")))
+    assert found[1:] == found[:-1]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_equal_rows_are_spread_over_the_folds_and_stay_when_more_are_added(seed, tmp_path):
     random = np.random.RandomState(seed)

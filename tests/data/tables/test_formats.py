@@ -113,6 +113,13 @@ def test_spaces_before_a_quoted_cell_and_bare_marks_in_any_block(tmp_path, small
     assert [cell for part in chunks(path) for cell in part.column("text")] == texts
 
 
+def test_a_tsv_row_may_have_two_long_cells_but_not_a_bare_mark_beside_one(tmp_path):
+    [part] = chunks(table(tmp_path / "a.tsv", "x\ty\tz", ['1\t"a\nb"\t"c\nd"']))
+    assert [cells[0] for cells in part.columns.values()] == ["1", "a\nb", "c\nd"]
+    with pytest.raises(FedspanError, match="row 3: a quoted cell is not closed"):
+        list(chunks(table(tmp_path / "a.tsv", "x\ty\tz", ['1\t"a\nb"\t"c" d'])))
+
+
 @pytest.mark.parametrize("mark", ".,")
 @pytest.mark.parametrize("seed", range(5))
 def test_the_parser_takes_no_number_that_the_rule_reads_otherwise(seed, mark):
