@@ -77,6 +77,7 @@ def diloco(options: argparse.Namespace) -> tuple[float, float]:
         options.rounds,
         algorithm=DiLoCo(options.server_lr, options.momentum),
         training=adamw(options.diloco_lr, BATCH_SIZE, options.rounds),
+        compression=options.compression,
     )
     return history[-1]["test_perplexity"], traffic(history)
 
@@ -107,6 +108,7 @@ def main() -> None:
     parser.add_argument("--diloco-lr", type=float, default=0.02)
     parser.add_argument("--server-lr", type=float, default=1.0)
     parser.add_argument("--momentum", type=float, default=0.8)
+    parser.add_argument("--compression", help="DiLoCo's codec, such as ternary:0.25")
     options = parser.parse_args()
 
     use_one_core()

@@ -23,14 +23,17 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from endpoint_functions.common.atomic import replacing
+from endpoint_functions.common.device import upload
 from endpoint_functions.common.errors import BadReplyError
 from endpoint_functions.wire import checksums
 from endpoint_functions.wire.codecs import DECODERS, Codec
 from endpoint_functions.wire.codecs.base import Array
+from endpoint_functions.wire.codecs.lossy import residual_layout
 from endpoint_functions.wire.codecs.xor import Xor
-from endpoint_functions.wire.tensors import Layout, Spec, Tensors, layout_of
+from endpoint_functions.wire.tensors import Layout, Put, Spec, Tensors, layout_of
 
 _VERSION = "1"
+_CPU = torch.device("cpu")
 _HEADER_BYTES = 176  # room for any length, which is known only at the end
 _NAME_BYTES = 8
 _BLOCK = zstandard.BLOCKSIZE_MAX
@@ -53,14 +56,18 @@ def write_patch(
     *,
     exact: Container[str] = (),
     residual: Tensors | None = None,
-) -> dict[str, Tensor]:
-    """Code the change from `reference`, and return what the next patch should add to its own.
+    put_residual: Put | None = None,
+    put_decoded: Put | None = None,
+) -> None:
+    """Code the change from `reference`, a tensor at a time and on each tensor's own device.
 
     A name that `reference` lacks counts as zeros. Names in `exact` are coded losslessly.
+    `put_residual` is given what the next patch should add to its own, as `residual_layout` lists
+    it, and `put_decoded` what the other side will have.
     """
     layout = layout_of(tensors)
-    owed = residual if residual is not None and codec.lossy else {}
-    unsent = {}
+    owed = residual or {}
+    carried = residual_layout(layout, exact)
     compressor = zstandard.ZstdCompressor(
         compression_params=zstandard.ZstdCompressionParameters(**_ZSTD)
     )
@@ -68,16 +75,21 @@ def write_patch(
         file.seek(_HEADER_BYTES)
         with compressor.stream_writer(file, closefd=False) as stream:
             for name, spec in layout.items():
-                tensor, base = tensors[name].detach().cpu(), _base(reference, name, spec)
-                if name in exact:
-                    coded = Xor().encode(tensor, base, None)
+                tensor = tensors[name].detach()
+                if name in exact or not codec.lossy:
+                    coded = Xor().encode(tensor, _base(reference, name, spec), None)
                 else:
-                    coded = codec.encode(tensor, base, owed.get(name))
+                    base = _base(reference, name, spec, tensor.device)
+                    before = _base(owed, name, carried[name], base.device) if name in owed else None
+                    coded = codec.encode(tensor, base, before)
                 stream.write(coded.codec.encode().ljust(_NAME_BYTES))
                 for array in coded.arrays:
                     _put(stream, array)
-                if coded.residual is not None:
-                    unsent[name] = coded.residual
+                if put_decoded:
+                    put_decoded(name, coded.decoded)
+                if put_residual and name in carried:
+                    left = coded.residual
+                    put_residual(name, _base({}, name, carried[name]) if left is None else left)
         length = file.tell() - _HEADER_BYTES
         header = {
             "__metadata__": {
@@ -90,7 +102,6 @@ def write_patch(
         text = json.dumps(header, separators=(",", ":")).encode().ljust(_HEADER_BYTES - 8)
         file.seek(0)
         file.write(struct.pack("<Q", len(text)) + checksums.sealed(text))
-    return unsent
 
 
 def read_patch(path: Path, reference: Tensors, layout: Layout) -> Iterator[Tensor]:
@@ -145,10 +156,12 @@ def _digest(layout: Layout) -> str:
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
 
 
-def _base(reference: Tensors, name: str, spec: Spec) -> Tensor:
+def _base(reference: Tensors, name: str, spec: Spec, device: torch.device = _CPU) -> Tensor:
     if name not in reference:
-        return torch.zeros(spec.shape, dtype=spec.dtype)
-    return reference[name].detach().to("cpu", spec.dtype).reshape(spec.shape)
+        return torch.zeros(spec.shape, dtype=spec.dtype, device=device)
+    tensor = reference[name].detach()
+    tensor = upload({name: tensor}, device)[name] if tensor.is_cpu else tensor
+    return tensor.to(device, spec.dtype).reshape(spec.shape)
 
 
 def _planes(array: Array) -> Iterator[Array]:

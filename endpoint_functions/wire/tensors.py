@@ -9,8 +9,11 @@ import json
 import math
 import os
 import struct
+import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +22,7 @@ import torch
 from torch import Tensor
 
 from endpoint_functions.common.atomic import replacing
+from endpoint_functions.common.device import download
 from endpoint_functions.common.errors import BadReplyError
 from endpoint_functions.wire import checksums
 
@@ -35,6 +39,10 @@ class Spec(NamedTuple):
 
 
 Layout = Mapping[str, Spec]
+Put = Callable[[str, Tensor], None]
+
+_LARGE = 1 << 20
+"""From this many bytes on, a tensor is worth a thread."""
 
 _CODES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
@@ -47,8 +55,29 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _BY_NAME = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
+class Lazy(Mapping[str, Tensor]):
+    """Tensors that are read or computed at each look-up, so that they take no memory together."""
+
+    def __init__(self, layout: Layout, make: Callable[[str], Tensor]) -> None:
+        self.layout, self._make = layout, make
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.layout:
+            raise KeyError(name)
+        return self._make(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.layout
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layout)
+
+    def __len__(self) -> int:
+        return len(self.layout)
+
+
 def layout_of(tensors: Tensors) -> dict[str, Spec]:
-    if isinstance(tensors, TensorFile):
+    if isinstance(tensors, Lazy):
         return dict(tensors.layout)
     return {name: Spec(tuple(t.shape), t.dtype) for name, t in tensors.items()}
 
@@ -69,8 +98,11 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     return flat.view(torch.uint8)
 
 
-def write_stream(path: Path, layout: Layout, tensors: Iterable[Tensor]) -> None:
-    """Write tensors as they are produced, in the order of `layout`."""
+@contextmanager
+def writing(path: Path, layout: Layout, *, to_sync: bool = False) -> Iterator[Put]:
+    """Gives `put(name, tensor)`. A large tensor is written while the next is made, and must not
+    change before that one is put. With `to_sync` it starts for the disk at once, so that a later
+    sync has little to wait for."""
     header: dict[str, object] = {}
     other_dtypes = {}
     starts = {}
@@ -92,25 +124,56 @@ def write_stream(path: Path, layout: Layout, tensors: Iterable[Tensor]) -> None:
     }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
-    sums = []
-    with replacing(path) as file:
-        for name, tensor in zip(layout, tensors, strict=True):
-            if Spec(tuple(tensor.shape), tensor.dtype) != layout[name]:
-                raise ValueError(f"{name} is not {layout[name]}")
-            file.seek(8 + len(text) + starts[name])
-            content = raw_bytes(tensor).numpy().data
-            sums.append(zlib.crc32(content))
-            file.write(content)
+    sums: dict[str, int] = {}
+    pending: list[Future[None]] = []
+
+    def add_up(name: str, content: memoryview) -> None:
+        sums[name] = zlib.crc32(content)
+
+    def store(name: str, content: memoryview) -> None:
+        start = file.seek(8 + len(text) + starts[name])
+        file.write(content)
+        if to_sync and len(content) >= _LARGE and sys.platform == "linux":
+            os.posix_fadvise(file.fileno(), start, len(content), os.POSIX_FADV_DONTNEED)
+
+    def wait() -> None:
+        while pending:
+            pending.pop().result()
+
+    def put(name: str, tensor: Tensor) -> None:
+        if Spec(tuple(tensor.shape), tensor.dtype) != layout[name]:
+            raise ValueError(f"{name} is not {layout[name]}")
+        tensor = tensor if tensor.is_cpu else download({name: tensor.detach()})[name]
+        content = raw_bytes(tensor).numpy().data
+        wait()
+        for step in (add_up, store):
+            if len(content) < _LARGE:
+                step(name, content)
+            else:
+                pending.append(threads.submit(step, name, content))
+
+    with replacing(path) as file, ThreadPoolExecutor(2) as threads:
+        yield put
+        wait()
         file.seek(0)
-        file.write(struct.pack("<Q", len(text)) + checksums.sealed(text, sums))
+        file.write(struct.pack("<Q", len(text)) + checksums.sealed(text, (sums[n] for n in layout)))
     checksums.trust(path)
 
 
-def write_tensors(path: Path, tensors: Tensors) -> None:
-    write_stream(path, layout_of(tensors), tensors.values())
+def write_stream(
+    path: Path, layout: Layout, tensors: Iterable[Tensor], *, to_sync: bool = False
+) -> None:
+    """Write tensors as they are produced, in the order of `layout`."""
+    with writing(path, layout, to_sync=to_sync) as put:
+        for name, tensor in zip(layout, tensors, strict=True):
+            put(name, tensor)
 
 
-class TensorFile(Mapping[str, Tensor]):
+def write_tensors(path: Path, tensors: Tensors, *, to_sync: bool = False) -> None:
+    write_stream(path, layout_of(tensors), tensors.values(), to_sync=to_sync)
+
+
+class TensorFile(Lazy):
     """The tensors of a file, verified before any is used. Each look-up maps one, copy-on-write."""
 
     def __init__(self, path: Path, *, trusting: bool = False) -> None:
@@ -181,15 +244,6 @@ class TensorFile(Mapping[str, Tensor]):
             if start % spec.dtype.itemsize:
                 flat = flat.clone()
         return flat.view(spec.dtype).reshape(spec.shape)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.layout
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.layout)
-
-    def __len__(self) -> int:
-        return len(self.layout)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorFile) and other.path == self.path

@@ -3,8 +3,9 @@
 from collections.abc import Container
 
 from endpoint_functions.wire.codecs import codecs_for
-from endpoint_functions.wire.patch import read_patch, write_patch
-from endpoint_functions.wire.tensors import Tensors, layout_of
+from endpoint_functions.wire.codecs.lossy import residual_layout
+from endpoint_functions.wire.patch import write_patch
+from endpoint_functions.wire.tensors import Tensors, layout_of, writing
 from orchestrator.storage.blobs import BlobStore, PatchLink, StoredTensors
 
 LONGEST_CHAIN = 16
@@ -35,11 +36,23 @@ def publish_compressed(
     patch leaves out is returned too, to be sent with the next."""
     step = PatchLink(previous.name, f"{name}.patch", name, lossy=True)
     patch, codec = store.path(step.patch), codecs_for(compression)[0]
-    left_out = write_patch(patch, tensors, previous, codec, exact=exact, residual=residual)
-    layout = layout_of(tensors)
-    version = store.put_stream(name, layout, read_patch(patch, previous, layout))
+    layout, left_out = layout_of(tensors), f"{name}.residual"
+    with (
+        writing(store.path(name), layout) as put_decoded,
+        writing(store.path(left_out), residual_layout(layout, exact)) as put_residual,
+    ):
+        write_patch(
+            patch,
+            tensors,
+            previous,
+            codec,
+            exact=exact,
+            residual=residual,
+            put_residual=put_residual,
+            put_decoded=put_decoded,
+        )
     _extend_chain(store, step)
-    return version, store.put(f"{name}.residual", left_out)
+    return store.open(name), store.open(left_out)
 
 
 def _extend_chain(store: BlobStore, last: PatchLink) -> None:

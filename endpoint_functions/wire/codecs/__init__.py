@@ -6,9 +6,7 @@ from collections.abc import Callable
 from endpoint_functions.common.errors import FedspanError, did_you_mean
 from endpoint_functions.wire.codecs.base import Codec
 from endpoint_functions.wire.codecs.floats import Bf16, Fp16
-from endpoint_functions.wire.codecs.int4 import Int4
-from endpoint_functions.wire.codecs.int8 import Int8
-from endpoint_functions.wire.codecs.int16 import Int16
+from endpoint_functions.wire.codecs.integers import Int4, Int8, Int16
 from endpoint_functions.wire.codecs.ternary import Ternary
 from endpoint_functions.wire.codecs.topk import TopK
 from endpoint_functions.wire.codecs.xor import Xor

@@ -15,11 +15,13 @@ Take = Callable[[DTypeLike, int], Array]
 class Coded(NamedTuple):
     codec: str
     arrays: list[Array]
+    decoded: Tensor
+    """What the other side will have."""
     residual: Tensor | None
 
 
 class Codec(ABC):
-    """Both methods get CPU tensors of one shape and dtype, and alter none of them."""
+    """Both methods get tensors of one shape, dtype and device, and alter none of them."""
 
     name: ClassVar[str]
     lossy: ClassVar[bool]

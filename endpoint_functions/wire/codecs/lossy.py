@@ -1,13 +1,15 @@
 """What the lossy codecs share: the change as float32, error feedback, and a lossless way out."""
 
+import math
 from abc import abstractmethod
+from collections.abc import Container
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from endpoint_functions.wire.codecs.base import Array, Codec, Coded, Take
 from endpoint_functions.wire.codecs.xor import Xor
+from endpoint_functions.wire.tensors import Layout, Spec
 
 _ARITHMETIC = {
     torch.float64: torch.float64,
@@ -20,46 +22,55 @@ _SMALLEST, _LARGEST = 2.0**-100, 2.0**100
 
 
 class LossyCodec(Codec):
-    """A subclass rounds a flat float32 change. What cannot be rounded safely goes losslessly."""
+    """A subclass rounds a flat float32 change on its device, so that only the rounded values leave
+    a GPU. What cannot be rounded safely goes losslessly."""
 
     lossy = True
 
     @abstractmethod
-    def pack(self, change: Array, peak: float) -> list[Array]:
+    def pack(self, change: Tensor, peak: float) -> list[Array]:
         """`peak` is the largest magnitude in `change`, and is neither tiny nor huge."""
 
     @abstractmethod
-    def unpack(self, take: Take, count: int) -> Array:
-        """Use only single IEEE operations, so that every machine gets the same bits."""
+    def unpack(self, take: Take, count: int, device: torch.device) -> Tensor:
+        """A new tensor. Use only single IEEE operations, so that all devices get the same bits."""
 
     def encode(self, tensor: Tensor, base: Tensor, residual: Tensor | None) -> Coded:
         if tensor.dtype in _ARITHMETIC and tensor.numel():
             old = _flat(base)
-            with np.errstate(all="ignore"):
-                change = _flat(tensor) - old
-                if residual is not None:
-                    change += _flat(residual)
-                peak = _peak(change)
-                if _SMALLEST <= peak <= _LARGEST:
-                    arrays = self.pack(change.astype(np.float32, copy=False), peak)
-                    unread = iter(arrays)
-                    change -= _flat(self.decode(lambda *_: next(unread), base)) - old
-                    if np.isfinite(_peak(change)):  # rounding up can overflow the tensor's dtype
-                        left = torch.from_numpy(change).reshape(tensor.shape)
-                        return Coded(self.name, arrays, left)
+            change = _flat(tensor) - old
+            if residual is not None:
+                change += _flat(residual)
+            peak = _peak(change)
+            if _SMALLEST <= peak <= _LARGEST:
+                arrays = self.pack(change.float(), peak)
+                unread = iter(arrays)
+                new = self.decode(lambda *_: next(unread), base)
+                change -= _flat(new) - old
+                if math.isfinite(_peak(change)):  # rounding up can overflow the tensor's dtype
+                    return Coded(self.name, arrays, new, change.reshape(tensor.shape))
         return Xor().encode(tensor, base, residual)
 
     def decode(self, take: Take, base: Tensor) -> Tensor:
         if base.dtype not in _ARITHMETIC:
             raise ValueError(f"{self.name} cannot code {base.dtype}")
-        with np.errstate(all="ignore"):
-            new = _flat(base) + self.unpack(take, base.numel())
-        return torch.from_numpy(new).to(base.dtype).reshape(base.shape)
+        change = self.unpack(take, base.numel(), base.device).to(_ARITHMETIC[base.dtype])
+        return change.add_(_flat(base)).to(base.dtype).reshape(base.shape)
 
 
-def _flat(tensor: Tensor) -> Array:
-    return tensor.to(_ARITHMETIC[tensor.dtype]).reshape(-1).numpy(force=True)
+def residual_layout(layout: Layout, exact: Container[str]) -> Layout:
+    """Of what a lossy codec leaves unsent of such tensors."""
+    return {
+        name: Spec(spec.shape, _ARITHMETIC[spec.dtype])
+        for name, spec in layout.items()
+        if spec.dtype in _ARITHMETIC and name not in exact
+    }
 
 
-def _peak(values: Array) -> float:
-    return float(np.maximum(values.max(), -values.min()))
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.to(_ARITHMETIC[tensor.dtype]).reshape(-1)
+
+
+def _peak(values: Tensor) -> float:
+    least, most = values.aminmax()
+    return float(torch.maximum(most, -least))

@@ -13,7 +13,7 @@ class Xor(Codec):
     lossy = False
 
     def encode(self, tensor: Tensor, base: Tensor, residual: Tensor | None) -> Coded:
-        return Coded(self.name, [_words(tensor) ^ _words(base)], residual)
+        return Coded(self.name, [_words(tensor) ^ _words(base)], tensor, residual)
 
     def decode(self, take: Take, base: Tensor) -> Tensor:
         if not base.numel():
