@@ -2,9 +2,10 @@
 
 import json
 import re
+import secrets
 import shutil
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,7 +29,7 @@ from endpoint_functions.wire.messages import (
 )
 from endpoint_functions.wire.patch import verify_patch
 from endpoint_functions.wire.replies import Reply
-from endpoint_functions.wire.tensors import TensorFile, Tensors, write_tensors
+from endpoint_functions.wire.tensors import TensorFile, Tensors, groups_in, joined, write_tensors
 
 FORMAT = 1
 _LOCKS_FIX = (
@@ -103,6 +104,15 @@ class Workspace:
         suffix = "reply" if share is None else f"part{share:d}"
         return self.tasks / f"{plain_name(task)}.{suffix}"
 
+    @contextmanager
+    def draft(self, task: Task) -> Iterator[Path]:
+        """A place for tensors that are too large to hold, which no request can name."""
+        path = self.tasks / f"{plain_name(task.id)}.{secrets.token_hex(8)}.tensors"
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
     def write_reply(self, task: Task, reply: Reply, share: int | None = None) -> None:
         """A checkpoint may name the client state of any reply, so that is synced first."""
         if states := [self._state(owner, task.id) for owner in reply.stateful]:
@@ -151,11 +161,8 @@ class Workspace:
         if owner.state is None:
             return {}
         path = self._state(owner.client, owner.state)
-        groups: dict[str, dict[str, object]] = {}
         try:
-            for key, tensor in TensorFile(path).items():
-                group, _, name = key.partition("/")
-                groups.setdefault(group, {})[name] = tensor
+            return groups_in(TensorFile(path, trusting=True))
         except BadReplyError as error:
             raise FedspanError(
                 f"its client state {path} is damaged ({error.__cause__}). Only the site holds it: "
@@ -167,14 +174,12 @@ class Workspace:
                 "purged or cleaned, or is not shared by all the site's workers. Restore that "
                 "folder or start a new run, with a workspace that is kept"
             ) from error
-        return groups  # type: ignore[return-value]
 
     def write_state(self, owner: Assignment, task: Task, state: Mapping[str, Tensors]) -> None:
         """Add a version. Earlier ones go only when no checkpoint or task can name them."""
         path = self._state(owner.client, task.id)
         path.parent.mkdir(parents=True, exist_ok=True)
-        flat = {f"{group}/{name}": t for group, each in state.items() for name, t in each.items()}
-        write_tensors(path, flat)
+        write_tensors(path, joined(state), to_sync=True)
         _remove_older(path.parent, task, keep={owner.state, owner.checkpointed_state})
 
     def sweep(self, task: Task) -> None:

@@ -67,7 +67,7 @@ def write_patch(
     """
     layout = layout_of(tensors)
     owed = residual or {}
-    carried = residual_layout(layout, exact)
+    carried = residual_layout(layout, exact) if codec.lossy else {}
     compressor = zstandard.ZstdCompressor(
         compression_params=zstandard.ZstdCompressionParameters(**_ZSTD)
     )

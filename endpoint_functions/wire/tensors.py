@@ -21,7 +21,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from endpoint_functions.common.atomic import replacing
+from endpoint_functions.common.atomic import link, replacing
 from endpoint_functions.common.device import download
 from endpoint_functions.common.errors import BadReplyError
 from endpoint_functions.wire import checksums
@@ -170,7 +170,12 @@ def write_stream(
 
 
 def write_tensors(path: Path, tensors: Tensors, *, to_sync: bool = False) -> None:
-    write_stream(path, layout_of(tensors), tensors.values(), to_sync=to_sync)
+    """Those that are a file already only get another name."""
+    if isinstance(tensors, TensorFile):
+        path.unlink(missing_ok=True)
+        link(tensors.path, path)
+    else:
+        write_stream(path, layout_of(tensors), tensors.values(), to_sync=to_sync)
 
 
 class TensorFile(Lazy):
@@ -250,3 +255,34 @@ class TensorFile(Lazy):
 
     def __hash__(self) -> int:
         return hash(self.path)
+
+
+class Group(Lazy):
+    """The tensors of a file that are named GROUP/NAME, as those of a client's state are."""
+
+    def __init__(self, file: TensorFile, group: str) -> None:
+        self.file, prefix = file, f"{group}/"
+        own = {key[len(prefix) :]: s for key, s in file.layout.items() if key.startswith(prefix)}
+        super().__init__(own, lambda name: file[prefix + name])
+
+
+def groups_in(file: TensorFile) -> dict[str, Tensors]:
+    return {group: Group(file, group) for group in dict.fromkeys(k.split("/")[0] for k in file)}
+
+
+def joined(groups: Mapping[str, Tensors]) -> Tensors:
+    """The groups under the names of one file: that file itself, if they are all of one."""
+    places = {f"{group}/{name}": (group, name) for group, each in groups.items() for name in each}
+    files = {each.file if isinstance(each, Group) else None for each in groups.values()}
+    if len(files) == 1 and (file := files.pop()) and file.layout.keys() == places.keys():
+        return file
+    layouts = {group: layout_of(each) for group, each in groups.items()}
+    layout = {key: layouts[group][name] for key, (group, name) in places.items()}
+    return Lazy(layout, lambda key: groups[places[key][0]][places[key][1]])
+
+
+@contextmanager
+def writing_group(path: Path, group: str, layout: Layout) -> Iterator[Put]:
+    """A file of one group, which can become a client's state without being copied."""
+    with writing(path, {f"{group}/{n}": spec for n, spec in layout.items()}, to_sync=True) as put:
+        yield lambda name, tensor: put(f"{group}/{name}", tensor)

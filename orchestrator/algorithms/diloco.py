@@ -8,7 +8,7 @@ from endpoint_functions.wire.mean import Update
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.algorithms.base import Algorithm, Round, Setup
 from orchestrator.algorithms.checks import check_below_one, need_barrier
-from orchestrator.algorithms.steps import Rate, as_rate, optimize, pseudo_gradient, rate_at
+from orchestrator.algorithms.steps import Rate, as_rate, descend, pseudo_gradient, rate_at, velocity
 from orchestrator.support.progress import log
 
 
@@ -35,5 +35,6 @@ class DiLoCo(Algorithm):
 
     def step(self, round: Round, update: Update) -> Tensors:
         mean, rate = update.tensors["model"], rate_at(self.server_lr, round.number)
-        arguments = {"lr": rate, "momentum": self.momentum, "nesterov": self.momentum > 0}
-        return optimize(round, mean, pseudo_gradient(round, mean), "sgd", arguments)
+        v = velocity(round, mean, "momentum_buffer", self.momentum)
+        ahead = ((n, g.add_(v[n], alpha=self.momentum)) for n, g in pseudo_gradient(round, mean))
+        return descend(round, mean, ahead, rate)

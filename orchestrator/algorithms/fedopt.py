@@ -16,11 +16,14 @@ from orchestrator.algorithms.checks import check_below_one
 from orchestrator.algorithms.steps import (
     Rate,
     as_rate,
+    change,
     check_server_optimizer,
     descend,
+    kept,
     optimize,
     pseudo_gradient,
     rate_at,
+    velocity,
 )
 
 
@@ -50,12 +53,9 @@ class FedAvgM(Algorithm):
         self.momentum = check_below_one("momentum", momentum)
 
     def step(self, round: Round, update: Update) -> Tensors:
-        mean, before = update.tensors["model"], round.state.get("velocity", {})
-        round.state["velocity"] = velocity = {
-            name: self.momentum * before.get(name, 0) + gradient
-            for name, gradient in pseudo_gradient(round, mean)
-        }
-        return descend(round, mean, velocity.items(), rate_at(self.server_lr, round.number))
+        mean = update.tensors["model"]
+        v = velocity(round, mean, "velocity", self.momentum)
+        return descend(round, mean, v.items(), rate_at(self.server_lr, round.number))
 
 
 class _Adaptive(Algorithm, ABC):
@@ -74,13 +74,18 @@ class _Adaptive(Algorithm, ABC):
 
     def step(self, round: Round, update: Update) -> Tensors:
         mean = update.tensors["model"]
-        m = round.state["m"] = dict(round.state.get("m", {}))
-        v = round.state["v"] = dict(round.state.get("v", {}))
-        for name, gradient in pseudo_gradient(round, mean):
-            square = gradient.abs().square()
-            m[name] = self.beta1 * m.get(name, 0) + (1 - self.beta1) * gradient
-            before = v[name] if name in v else torch.full_like(square, self.tau**2)
-            v[name] = self._second_moment(before, square)
+        old_m, old_v = round.state.get("m", {}), round.state.get("v", {})
+
+        def first(name: str) -> Tensor:
+            return self.beta1 * old_m.get(name, 0) + (1 - self.beta1) * change(round, mean, name)
+
+        def second(name: str) -> Tensor:
+            square = change(round, mean, name).abs().square()
+            before = old_v[name].real if name in old_v else torch.full_like(square, self.tau**2)
+            return self._second_moment(before, square)
+
+        m = round.state["m"] = kept(round, first, mean)
+        v = round.state["v"] = kept(round, second, mean)
         direction = ((name, m[name] / (v[name].sqrt() + self.tau)) for name in m)
         return descend(round, mean, direction, rate_at(self.server_lr, round.number))
 

@@ -34,6 +34,10 @@ class _Call:
     answer: Future[Any] = field(default_factory=Future)
     abandon: threading.Timer | None = None
 
+    @property
+    def site(self) -> object:
+        return self.request.get("run")  # each site has a folder of its own
+
 
 class Pool:
     def __init__(self, start_worker: Callable[[int], Worker], grace: float) -> None:
@@ -44,6 +48,8 @@ class Pool:
         self._busy: dict[_Call, Worker] = {}
         self._queue: deque[_Call] = deque()
         self._users = 0
+        self._served: dict[int, object] = {}
+        """By slot, the site of the worker's last call, whose data and state it may hold."""
 
     def join(self, warm: int) -> None:
         with self._lock:
@@ -87,12 +93,29 @@ class Pool:
 
     def _advance(self) -> None:
         while self._queue and len(self._busy) < self._queue[0].limit:
-            call = self._queue.popleft()
+            call = self._next_call()
+            self._queue.remove(call)
             if call.answer.cancelled():
                 continue
-            worker = self._busy[call] = self._idle.pop() if self._idle else self._new_worker()
+            worker = self._busy[call] = self._worker_for(call)
+            self._served[worker.slot] = call.site
             running = worker.submit({**call.request, "slot": worker.slot})
             running.add_done_callback(functools.partial(self._finished, call))
+
+    def _next_call(self) -> _Call:
+        """The first, unless its site's worker is busy and another site's is waiting for a call."""
+        first, idle = self._queue[0], {self._served.get(worker.slot) for worker in self._idle}
+        if first.site in idle or all(c.site != first.site for c in self._busy):
+            return first
+        return next((call for call in self._queue if call.site in idle), first)
+
+    def _worker_for(self, call: _Call) -> Worker:
+        if not self._idle:
+            return self._new_worker()
+        own = [worker for worker in self._idle if self._served.get(worker.slot) == call.site]
+        worker = (own or self._idle)[-1]
+        self._idle.remove(worker)
+        return worker
 
     def _finished(self, call: _Call, running: Future[Any]) -> None:
         error = running.exception()

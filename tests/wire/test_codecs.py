@@ -35,8 +35,11 @@ def send(path, compression, new, old=None, residual=None, **options):
     inputs = [{} if t is None else {"w": t} for t in (new, old, residual)]
     before = [{name: t.clone() for name, t in group.items()} for group in inputs]
     codec = codecs_for(compression)[1]
-    left = write_patch(path, inputs[0], inputs[1], codec, residual=inputs[2], **options)
+    left, decoded = {}, {}
+    options |= {"put_residual": left.__setitem__, "put_decoded": decoded.__setitem__}
+    write_patch(path, inputs[0], inputs[1], codec, residual=inputs[2], **options)
     (arrived,) = read_patch(path, inputs[1], layout_of(inputs[0]))
+    assert same_bits(decoded["w"], arrived)
     for group, kept in zip(inputs, before, strict=True):
         assert all(same_bits(group[name], kept[name]) for name in group)
     assert (arrived.shape, arrived.dtype) == (new.shape, new.dtype)

@@ -45,7 +45,7 @@ def test_a_patch_is_a_safetensors_file_and_reads_against_one(tmp_path):
     write_tensors(tmp_path / "old", model(0, 300_001))
     write_tensors(tmp_path / "new", model(1, 300_001))
     old, new = TensorFile(tmp_path / "old"), TensorFile(tmp_path / "new")
-    assert write_patch(tmp_path / "patch", new, old, codecs_for(None)[0]) == {}
+    write_patch(tmp_path / "patch", new, old, codecs_for(None)[0])
     assert list(safetensors.torch.load_file(tmp_path / "patch")) == ["zstd"]
     arrived = read_patch(tmp_path / "patch", old, new.layout)
     assert all(torch.equal(a, b) for a, b in zip(arrived, new.values(), strict=True))

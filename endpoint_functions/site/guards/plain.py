@@ -2,16 +2,24 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from endpoint_functions.common.device import download
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.site.guards.base import Guard, LastGuard, State
 from endpoint_functions.site.kind import Kind
 from endpoint_functions.wire.codecs import codecs_for
+from endpoint_functions.wire.codecs.lossy import residual_layout
 from endpoint_functions.wire.mean import Update, check_tensors
 from endpoint_functions.wire.patch import write_patch
 from endpoint_functions.wire.replies import Reply, UpdateHeader
-from endpoint_functions.wire.tensors import write_tensors
+from endpoint_functions.wire.tensors import (
+    Group,
+    TensorFile,
+    layout_of,
+    write_tensors,
+    writing_group,
+)
 
 _RESIDUAL = "_residual:"
 
@@ -26,14 +34,24 @@ class LayoutGuard(Guard):
         for group, tensors in update.tensors.items():
             # Arithmetic may have changed a dtype or the order.
             layout = self.worker.layouts[group]
-            known = {n: tensors[n].detach().to(s.dtype) for n, s in layout.items() if n in tensors}
-            groups[group] = known | {name: tensors[name] for name in tensors if name not in layout}
-            check_tensors(group, groups[group], layout)
+            if not isinstance(tensors, TensorFile):
+                known = {
+                    n: tensors[n].detach().to(s.dtype) for n, s in layout.items() if n in tensors
+                }
+                tensors = known | {name: tensors[name] for name in tensors if name not in layout}
+            check_tensors(group, tensors, layout)
+            groups[group] = tensors
         refuse_infinite_loss(*update.scalars.values())
         return replace(update, tensors=groups)
 
     def from_site(self, update: Update) -> Update:
-        return replace(update, tensors={g: download(own) for g, own in update.tensors.items()})
+        if self.task.compression and not self.worker.site.secure_sum:  # codecs work on the device
+            return update
+        on_cpu = {
+            group: own if isinstance(own, TensorFile) else download(own)
+            for group, own in update.tensors.items()
+        }
+        return replace(update, tensors=on_cpu)
 
 
 class PlainGuard(LastGuard):
@@ -47,16 +65,17 @@ class PlainGuard(LastGuard):
             if task.raw:
                 write_tensors(workspace.blob(names[group]), tensors)
                 continue
-            left_out = write_patch(
-                workspace.blob(names[group]),
-                tensors,
-                workspace.tensors(task.model_of(position)) if group == "model" else {},
-                codecs_for(task.compression)[1],
-                exact=self.worker.job.roles.buffers,
-                residual=download(state.get(_RESIDUAL + group, {})),
-            )
-            if left_out:
-                state[_RESIDUAL + group] = left_out
+            codec, exact = codecs_for(task.compression)[1], self.worker.job.roles.buffers
+            base = workspace.tensors(task.model_of(position)) if group == "model" else {}
+            code = partial(write_patch, workspace.blob(names[group]), tensors, base, codec)
+            carried, owed = residual_layout(layout_of(tensors), exact), _RESIDUAL + group
+            if not (codec.lossy and carried):
+                code(exact=exact)
+                continue
+            draft = self.worker.closing.enter_context(workspace.draft(task))
+            with writing_group(draft, owed, carried) as put:
+                code(exact=exact, residual=state.get(owed), put_residual=put)
+            state[owed] = Group(TensorFile(draft, trusting=True), owed)
         reply.blobs += names.values()
         reply.updates.append(header_of(update, position))
 
