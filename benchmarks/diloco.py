@@ -17,7 +17,7 @@ from orchestrator import Data, Federation, Model, Site, Training
 from orchestrator.algorithms import DiLoCo, FedSGD, Pooled
 
 PAGES = Path("/usr/share/doc/python3.11/html/_sources/library")
-SITES, STEPS = 4, 100
+SITES, ALL_STEPS = 4, 6000
 BATCH_SIZE = 4
 """Passages at each site, of up to 128 bytes."""
 WARM_UP = 100
@@ -42,9 +42,9 @@ def adamw(lr: float, batch_size: int, rounds: int) -> Training:
     return Training(
         optimizer="adamw",
         lr=lr,
-        scheduler=partial(warm_up_then_cosine, steps=rounds * STEPS),
+        scheduler=partial(warm_up_then_cosine, steps=ALL_STEPS),
         keep_optimizer=True,
-        steps=STEPS,
+        steps=ALL_STEPS // rounds,
         batch_size=batch_size,
         max_grad_norm=1.0,
     )
@@ -90,7 +90,7 @@ def data_parallel(options: argparse.Namespace) -> tuple[float, float]:
     one_step = Training(optimizer="adamw", lr=options.parallel_lr, steps=1, batch_size=BATCH_SIZE)
     # The first round also carries the set-up, and the last the model to evaluate.
     crossing = train(options, 12, algorithm=FedSGD(), training=one_step)[1:-1]
-    return pooled[-1]["test_perplexity"], traffic(crossing) / len(crossing) * options.rounds * STEPS
+    return pooled[-1]["test_perplexity"], traffic(crossing) / len(crossing) * ALL_STEPS
 
 
 METHODS = {"data-parallel": data_parallel, "diloco": diloco}
@@ -101,14 +101,14 @@ def main() -> None:
     parser.add_argument("--only", choices=METHODS)
     parser.add_argument("--text", help="a text file, in place of Python's documentation")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=60, help="into which the steps fall")
     parser.add_argument("--width", type=int, default=32)
     parser.add_argument("--layers", type=int, default=1)
     parser.add_argument("--parallel-lr", type=float, default=0.02)
     parser.add_argument("--diloco-lr", type=float, default=0.02)
     parser.add_argument("--server-lr", type=float, default=1.0)
     parser.add_argument("--momentum", type=float, default=0.8)
-    parser.add_argument("--compression", help="DiLoCo's codec, such as ternary:0.25")
+    parser.add_argument("--compression", help="DiLoCo's codec, such as int4")
     options = parser.parse_args()
 
     use_one_core()
