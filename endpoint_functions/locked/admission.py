@@ -90,10 +90,6 @@ def _arguments(task: Json, study: Study, site: StudySite) -> Json:
     if not kind.in_study(study):
         unused = f"it is asked to {kind.name}, which the study does not include"
         raise refusal_of([unused], study.code)
-    if kind.name != "personalize" and not all(
-        isinstance(scope, str) for scope in task["sends"].values()
-    ):
-        raise refusal_of(["it is asked for other tensors than the model's"], study.code)
     return kind.under_study(task["arguments"], study)
 
 

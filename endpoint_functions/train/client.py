@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from endpoint_functions.common.device import download, seed_device, upload
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import derive_seed
+from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.lightning import LightningSteps
 from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, walltime_limit
@@ -22,6 +23,7 @@ from endpoint_functions.train.fit import Deferred, Fit, autocast, fit
 from endpoint_functions.train.lightning import LightningOptimization, optimization_for
 from endpoint_functions.train.measure import Counts, measure
 from endpoint_functions.train.own_loop import with_client
+from endpoint_functions.train.own_loss import OwnLoss, has_own_loss, minimized
 from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.messages import Assignment
@@ -63,6 +65,7 @@ class Client:
         self._denominator_a_sample = 1.0
         self.index, self.round, self.options = assignment.client, task.round, task.options
         self.model, self.device = self._replica.model, worker.device
+        self._assignment, self._form = assignment, self.model
         self.training = worker.training
         if isinstance(worker.objective, LightningSteps):
             worker.objective.note_epochs(task.round * self.training.epochs)
@@ -122,7 +125,9 @@ class Client:
         kept = self.state.pop(group, {})
         optimization = optimization_for(self._worker, training, self.lr, kept)
         self._notice_modes()
-        if count_processes(self.training, self.device) > 1:
+        is_shared = count_processes(self.training, self.device) > 1
+        objective = minimized(self, is_shared=is_shared)
+        if is_shared:
             result = fit_data_parallel(
                 self._worker,
                 self.index,
@@ -132,6 +137,9 @@ class Client:
                 kept=kept,
                 correct=correct,
                 micro_batches=self._micro_batches,
+                objective=objective,
+                state=self.state if isinstance(objective, OwnLoss) else {},
+                objective_elsewhere=partial(_minimized_elsewhere, self._assignment),
             )
         elif isinstance(optimization, LightningOptimization):
             steps, parts = (
@@ -143,7 +151,7 @@ class Client:
             steps = batches.steps(self._micro_batches)
             result = fit(
                 self._replica,
-                self._worker.objective,
+                objective,
                 batches,
                 steps,
                 optimization=optimization,
@@ -172,9 +180,7 @@ class Client:
         self.model.zero_grad()
         training = replace(self.training, epochs=1, steps=batches, seconds=None)
         source, precision = self._batches(training), autocast(training, self.device)
-        accumulation = Accumulation(
-            self._worker.objective, self.model, self._replica.trainable, precision
-        )
+        accumulation = Accumulation(minimized(self), self.model, self._replica.trainable, precision)
         if source.size:
             loss, denominator = accumulation.backward_all(source, self._micro_batches)
             count = float(denominator)
@@ -207,6 +213,17 @@ class Client:
     def _batches(self, training: Training, stop_at: float = math.inf) -> Batches:
         self._passes += 1
         return Batches(self._worker, self._train, training, self._seed + self._passes, stop_at)
+
+
+def _minimized_elsewhere(
+    assignment: Assignment, worker: WorkerView, state: dict[str, Tensors]
+) -> Objective:
+    """At another process of the same client, which is given its state as the learner left it."""
+    if not has_own_loss(worker.learner):
+        return worker.objective
+    client = Client(worker, assignment)
+    client.state = state
+    return minimized(client, is_shared=True)
 
 
 def end_turn(client: Client) -> None:

@@ -16,6 +16,7 @@ from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, MicroBatches
 from endpoint_functions.train.optimization import Optimization
 from endpoint_functions.train.own_loop import run_loop
+from endpoint_functions.train.own_loss import OwnLoss
 from endpoint_functions.train.replay import Backward
 from endpoint_functions.train.replica import Replica
 from endpoint_functions.train.settings import PRECISIONS, Training, optimizer_class
@@ -135,6 +136,8 @@ def _replayed(
     """In a lane that replays, the same function by way of its graphs."""
     replayer, training = replica.replayer, optimization.training
     if replayer is None or not replayer.is_entered or training.loop or training.compile:
+        return backward
+    if isinstance(objective, OwnLoss):  # a graph would go on reading one client's own tensors
         return backward
     between_steps = type(optimization.worker.learner), optimizer_class(training.optimizer)
     is_ours = all(is_known(getattr(code, "__module__", None)) for code in between_steps)

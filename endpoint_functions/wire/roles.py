@@ -1,8 +1,11 @@
 """Which of a model's tensors travel every round, which travel once, and which stay at a client."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import nn
 
 from endpoint_functions.common.errors import FedspanError
@@ -10,6 +13,8 @@ from endpoint_functions.common.weights import live_tensors
 from endpoint_functions.wire.mean import is_finite, working_dtype
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.tensors import Layout, Spec, layout_from_json, layout_to_json
+
+_EXAMPLE = "{'prototypes': {'means': (10, 16)}}"
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,32 @@ class TensorRoles:
         }
 
 
+def declared(sends: Mapping[str, Any], whose: str) -> dict[str, str | Json]:
+    """What a learner says that it sends, in the form that a task has."""
+    if not sends:
+        raise FedspanError(f"{whose} sends nothing. Declare a group in sends, such as {_EXAMPLE}")
+    groups: dict[str, str | Json] = {}
+    for group, scope in sends.items():
+        shapes = scope if isinstance(scope, Mapping) and group != "model" else {}
+        are_shapes = shapes and all(
+            isinstance(name, str) and isinstance(shape, tuple | list) and all(map(_is_size, shape))
+            for name, shape in shapes.items()
+        )
+        is_word = isinstance(group, str) and re.fullmatch(r"\w{1,64}", group, re.ASCII)
+        if not (is_word and (are_shapes or scope in ("weights", "parameters"))):
+            raise FedspanError(
+                f"{whose} sends {group!r}: {scope!r}. A group's name is one word, and it holds "
+                f"'weights' or 'parameters'. Any but 'model' may have shapes, as in {_EXAMPLE}"
+            )
+        layout = {name: Spec(tuple(shape), torch.float32) for name, shape in shapes.items()}
+        groups[group] = layout_to_json(layout) if shapes else scope
+    return groups
+
+
+def _is_size(size: object) -> bool:
+    return type(size) is int and size > 0
+
+
 def reply_layouts(sends: Mapping[str, str | Json], roles: TensorRoles | None) -> dict[str, Layout]:
     """The tensors that a task declares for each group of its reply.
 
@@ -87,11 +118,11 @@ def reply_layouts(sends: Mapping[str, str | Json], roles: TensorRoles | None) ->
     Any other tensors are listed, as `layout_to_json` gives them, and need no model.
     """
     layouts: dict[str, Layout] = {}
-    for group, declared in sends.items():
-        if not isinstance(declared, str):
-            layouts[group] = layout_from_json(declared)
-        elif roles is not None and declared in ("weights", "parameters"):
-            layouts[group] = roles.layout(group, declared)
+    for group, scope in sends.items():
+        if not isinstance(scope, str):
+            layouts[group] = layout_from_json(scope)
+        elif roles is not None and scope in ("weights", "parameters"):
+            layouts[group] = roles.layout(group, scope)
         else:
-            raise FedspanError(f"a group holds 'weights' or 'parameters', not {declared!r}")
+            raise FedspanError(f"a group holds 'weights' or 'parameters', not {scope!r}")
     return layouts

@@ -120,6 +120,7 @@ class Exchange:
                 raise BadReplyError("it holds entries that were not asked for")
             self.entries = {name: declared[name].read(sent) for name, sent in reply.entries.items()}
             for header in reply.updates:
+                self.stats.bytes_up += 8 * len(header.scalars)  # they travel in the JSON
                 self.updates[header.position] = self._read_update(header, folder, store)
             name = self.task.reply_blob(0, "result")
             if self.task.result_limit and folder and (folder / name).exists():

@@ -1,6 +1,5 @@
 """What a run was asked to do, checked before anything is sent."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +12,11 @@ from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.base import feeds_itself
 from endpoint_functions.objectives.survival import Survival
 from endpoint_functions.privacy.settings import Privacy
+from endpoint_functions.train.own_loss import has_own_loss, refuse_unused
 from endpoint_functions.train.settings import Training, overridden
 from endpoint_functions.wire.codecs import codecs_for
 from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.roles import declared
 from orchestrator.algorithms.base import Algorithm, Setup
 from orchestrator.schedules.base import Schedule
 from orchestrator.site import Site, spec_of
@@ -116,12 +117,7 @@ class RunConfig:
                 f"{name} has no one model to try at {tested_apart[0]}. Leave that site out, and "
                 "afterwards give run.models to evaluate"
             )
-        for group, scope in algorithm.learner.sends.items():
-            if not re.fullmatch(r"\w{1,64}", group) or scope not in ("weights", "parameters"):
-                raise FedspanError(
-                    f"{name}'s learner sends {group!r}: {scope!r}. A group's name is one word, "
-                    "and it holds 'weights' or 'parameters'"
-                )
+        declared(algorithm.learner.sends, f"{name}'s learner")
         lookahead.check(algorithm, self.schedule)
         if self.test is not None and not algorithm.has_global_model:
             raise FedspanError(
@@ -129,6 +125,8 @@ class RunConfig:
                 "evaluated on its own held-out data"
             )
         trainings = [overridden(self.training, site.training) for site in specs if site.trains]
+        for training in trainings if has_own_loss(algorithm.learner) else ():
+            refuse_unused(algorithm.learner, self.objective, training)
         if feeds_itself(self.objective) and any(
             t.loop or (t.processes, t.nodes) != (1, 1) for t in trainings
         ):

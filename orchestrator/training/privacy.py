@@ -18,7 +18,7 @@ from endpoint_functions.job.parts import Job
 from endpoint_functions.models import Model
 from endpoint_functions.objectives import Objective
 from endpoint_functions.privacy.settings import Privacy
-from endpoint_functions.site.guards.privacy import refuse_learner_by_client
+from endpoint_functions.site.guards.privacy import refuse_learner_by_client, refuse_own_loss
 from endpoint_functions.train.frozen import parts_in_eval
 from endpoint_functions.train.private import refusals
 from endpoint_functions.train.settings import Training, overridden
@@ -83,6 +83,8 @@ def check_algorithm(privacy: Privacy, algorithm: Algorithm, schedule: Schedule) 
         )
     if privacy.unit == "client":
         refuse_learner_by_client(algorithm.learner, keeps=False)
+    else:
+        refuse_own_loss(algorithm.learner)
 
 
 def planned_fits(rounds: int, clients: int, algorithm: Algorithm, schedule: Schedule) -> int:

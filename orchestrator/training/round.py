@@ -17,6 +17,7 @@ from endpoint_functions.wire.messages import (
     Task,
     bare_assignment,
 )
+from endpoint_functions.wire.roles import declared
 from endpoint_functions.wire.tensors import Tensors, layout_to_json
 from orchestrator.algorithms.base import Groups, Round
 from orchestrator.schedules.base import RoundStatus
@@ -223,7 +224,7 @@ class OpenRound(RoundStatus):
             return []
         task = replace(
             self._learner_task("train", status.round, model),
-            sends=dict(self._algorithm.learner.sends),
+            sends=declared(self._algorithm.learner.sends, "the learner"),
             single=self._algorithm.single or self._schedule.task_per_client,
             compression=self._config.compression,
         )
@@ -317,7 +318,7 @@ class OpenRound(RoundStatus):
         self, method: str, requests: Sequence[tuple[int, Groups]], sends: Mapping[str, str]
     ) -> list[Update | None]:
         """`Round.ask`."""
-        return self._from_each("ask", {"method": method}, requests, sends)
+        return self._from_each("ask", {"method": method}, requests, declared(sends, "round.ask"))
 
     def _from_each(
         self,

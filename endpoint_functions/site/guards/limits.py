@@ -11,6 +11,7 @@ from endpoint_functions.site.guards.base import Guard
 from endpoint_functions.site.workspace import Workspace
 from endpoint_functions.study.leaving import EVERY_REPLY
 from endpoint_functions.wire.replies import Reply
+from endpoint_functions.wire.roles import declared
 
 HAS_WARNINGS = (
     "it has warnings, whose text stays at a locked site. Ask its operator to read them with "
@@ -23,6 +24,11 @@ class LimitGuard(Guard):
     def admit(self) -> None:
         if set(self.task.clients) - {self.worker.site.first_client}:
             raise RefusalError("its data is one client, and the task names another")
+        listed = {group: own for group, own in self.task.sends.items() if not isinstance(own, str)}
+        if listed and self.kind.name != "personalize":
+            approved = declared(self.worker.learner.sends, "the learner")
+            if any(approved.get(group) != own for group, own in listed.items()):
+                raise RefusalError("it is asked for other tensors than its learner declares")
         if (policy := self.worker.workspace.policy) and self.kind.name != "ledger":
             with self.worker.timing_load():
                 policy.approved.check_data(self.worker.site)

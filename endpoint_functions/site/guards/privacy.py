@@ -13,6 +13,7 @@ from endpoint_functions.learners import Learner
 from endpoint_functions.privacy.accountant import Work
 from endpoint_functions.site.guards.base import Guard, State
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.train.own_loss import has_own_loss
 from endpoint_functions.train.private import refusals
 from endpoint_functions.train.private.randomness import SecretRandom
 from endpoint_functions.wire.mean import Update, working_dtype
@@ -47,6 +48,8 @@ class PrivacyGuard(Guard):
             )
         if kind.trains:
             refusals.refuse_training(privacy, site.training)
+            if privacy.unit != "client":
+                refuse_own_loss(worker.learner)
         if kind.trains or "parts" in task.arguments:
             refusals.refuse_objective(privacy, site.objective)
             if privacy.unit == "client":
@@ -90,6 +93,14 @@ def _admit_by_client(worker: Worker) -> None:
         )
     worker.replica.train(worker.replica.model)
     refusals.refuse_model(worker.replica.model)
+
+
+def refuse_own_loss(learner: Learner) -> None:
+    if has_own_loss(learner):
+        raise RefusalError(
+            f"{type(learner).__name__}.loss sees batches and the client's state together, so what "
+            "it keeps of them would have no noise. Put the loss into an Objective, which is clipped"
+        )
 
 
 def refuse_learner_by_client(learner: Learner, *, keeps: bool) -> None:

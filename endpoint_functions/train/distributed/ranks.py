@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.objectives import Objective
 from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.batches import Batches, MicroBatches
 from endpoint_functions.train.distributed import group, rank_pool
@@ -34,6 +35,8 @@ from endpoint_functions.train.optimization import Optimization
 from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.tensors import Tensors
+
+ObjectiveMaker = Callable[[WorkerView, dict[str, Tensors]], Objective]
 
 
 def count_processes(training: Training, device: torch.device) -> int:
@@ -51,6 +54,9 @@ class _SharedFit:
     lr: float
     kept: dict[str, tuple[torch.Size, torch.dtype]]
     """The layout of the optimizer's state. Its values are broadcast."""
+    state: dict[str, dict[str, tuple[torch.Size, torch.dtype]]]
+    """And that of the client's state, where the learner's loss may read it."""
+    objective: ObjectiveMaker
     micro_batches: int
     corrected: bool
     channels_last: bool
@@ -81,6 +87,9 @@ def fit_data_parallel(
     kept: Tensors,
     correct: Callable[[], None] | None,
     micro_batches: int,
+    objective: Objective,
+    state: dict[str, Tensors],
+    objective_elsewhere: ObjectiveMaker,
 ) -> Fit:
     """`fit` as rank 0, with the worker's pool of other ranks."""
     replica, threads = worker.replica, torch.get_num_threads()
@@ -94,7 +103,9 @@ def fit_data_parallel(
         training=batches.training,
         batch_seed=batches.seed,
         lr=lr,
-        kept={name: (tensor.shape, tensor.dtype) for name, tensor in kept.items()},
+        kept=_layout(kept),
+        state={name: _layout(tensors) for name, tensors in state.items()},
+        objective=objective_elsewhere,
         micro_batches=micro_batches * batches.training.accumulate,
         corrected=correct is not None,
         channels_last=replica.channels_last,
@@ -119,9 +130,10 @@ def fit_data_parallel(
         try:
             with pool.watched(group.abort):
                 group.join(store, placement, 0, worker.device, worker.task.deadline)
-                for tensor in kept.values():
-                    group.broadcast(tensor.to(worker.device))
-                return _fit(worker, batches, optimization, shared, correct)
+                for tensors in (kept, *state.values()):
+                    for tensor in tensors.values():
+                        group.broadcast(tensor.detach().to(worker.device).contiguous())
+                return _fit(worker, objective, batches, optimization, shared, correct)
         except BaseException:
             group.abort()  # or leaving it would wait for ranks that will never come
             raise
@@ -135,6 +147,8 @@ def assist(order: Order, rank: int, store: Store) -> None:
     worker = order.reopen(order.devices[rank])
     replica = worker.replica  # this makes the user's modules importable, so it comes first
     shared: _SharedFit = cloudpickle.loads(order.shared)
+    state: dict[str, Tensors] = {}
+    objective = shared.objective(worker, state)
     replica.arrange(channels_last=shared.channels_last)
     for parameter, wanted in zip(replica.model.parameters(), shared.requires_grad, strict=True):
         parameter.requires_grad_(wanted)
@@ -143,21 +157,33 @@ def assist(order: Order, rank: int, store: Store) -> None:
     store.set(f"ready/{rank}", "")
 
     group.join(store, shared.placement, rank, worker.device, worker.task.deadline)
-    kept = {}
-    for name, (shape, dtype) in shared.kept.items():
-        kept[name] = torch.empty(shape, dtype=dtype, device=worker.device)
-        group.broadcast(kept[name])
+    kept = _received(shared.kept, worker.device)
+    state |= {name: _received(layout, worker.device) for name, layout in shared.state.items()}
     optimization = optimization_for(worker, shared.training, shared.lr, kept)
     for seed_with in (torch.manual_seed, random.seed, np.random.seed):
         seed_with(order.seeds[rank])
-    _fit(worker, batches, optimization, shared, correct=None)
+    _fit(worker, objective, batches, optimization, shared, correct=None)
     group.leave()
-    del kept, optimization  # so that `finish` gives their memory back
+    del kept, state, objective, optimization  # so that `finish` gives their memory back
     worker.finish()
+
+
+def _layout(tensors: Tensors) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+
+
+def _received(layout: dict[str, tuple[torch.Size, torch.dtype]], device: torch.device) -> Tensors:
+    tensors = {
+        n: torch.empty(shape, dtype=dtype, device=device) for n, (shape, dtype) in layout.items()
+    }
+    for tensor in tensors.values():
+        group.broadcast(tensor)
+    return tensors
 
 
 def _fit(
     worker: WorkerView,
+    objective: Objective,
     batches: Batches,
     optimization: Optimization,
     shared: _SharedFit,
@@ -186,7 +212,7 @@ def _fit(
     with _Averaging(replica.model) as averaging:
         own = fit(
             replica,
-            worker.objective,
+            objective,
             batches,
             steps,
             optimization=optimization,
