@@ -183,10 +183,10 @@ class Client:
         accumulation = Accumulation(minimized(self), self.model, self._replica.trainable, precision)
         if source.size:
             loss, denominator = accumulation.backward_all(source, self._micro_batches)
-            count = float(denominator)
-            if limits := self._worker.limits:
-                count = limits.without_small_count(count, source.seen)
-            self._denominator_a_sample = count / source.seen
+            count, limits = float(denominator), self._worker.limits
+            self._denominator_a_sample = (
+                limits.coarse_weight(count, source.seen) if limits else count / source.seen
+            )
             self.loss = float(loss) if self.loss is None else self.loss
         self._replica.after_training()
         gradient = {}

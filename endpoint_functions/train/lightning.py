@@ -149,8 +149,8 @@ class _Fit(Session):
         self._upcoming: MicroBatches | None = None
         self._weight, self._ends_step, self._is_averaged, self._seen = 1.0, False, False, 0.0
         self._sums, self._weights = defaultdict[str, float](float), defaultdict[str, float](float)
-        self._is_last = False
-        self._trains = self._kept.get("trains") or _requires_grad(self.model)
+        self._is_last = self._is_cut_short = False
+        self._trains = {name: own.requires_grad for name, own in self.model.named_parameters()}
         self.total: Tensor | float = 0.0
         self.counted = 0.0
         self.steps = 0
@@ -184,7 +184,6 @@ class _Fit(Session):
         self._optimization.progress = {
             "progress": [self._epoch, step, self._place],
             "trained_first": trained_first,
-            "trains": _requires_grad(model),
             "in_eval": [name for name, module in model.named_modules() if not module.training],
             "scaler": trainer.precision_plugin.state_dict(),
         }
@@ -215,6 +214,7 @@ class _Fit(Session):
                 yield batch
             if ends_epoch:
                 return
+        self._is_cut_short = True
 
     def on_fit_start(self, trainer: Any, model: Any) -> None:
         self._optimization.adopt(trainer, self.lightning.utilities.types.LRSchedulerConfig)
@@ -249,7 +249,7 @@ class _Fit(Session):
 
     def on_train_epoch_end(self, trainer: Any, _model: Any) -> None:
         whole = self._batches.steps_an_epoch
-        if trainer.is_last_batch:  # perhaps early, at the module's wish
+        if not self._is_cut_short:  # though the module may have ended it early
             for _ in range(whole - self._place):
                 next(self._steps, None)
             self._epoch, self._place = self._epoch + 1, 0
@@ -264,10 +264,6 @@ class _Fit(Session):
             self._sums[name] += value * self._seen
             self._weights[name] += self._seen
         self._seen = 0
-
-
-def _requires_grad(model: Any) -> dict[str, bool]:
-    return {name: own.requires_grad for name, own in model.named_parameters()}
 
 
 def _set_requires_grad(model: Any, trains: dict[str, bool]) -> None:

@@ -36,10 +36,10 @@ class Limits:
                 "them away. Raise batch_size, or accumulate several batches in a step"
             )
 
-    def without_small_count(self, count: float, samples: int) -> float:
-        """A loss's denominator, such as its events, that tells of no few with or without one."""
+    def coarse_weight(self, count: float, samples: int) -> float:
+        """A loss's denominator, such as its events, for a sample. It tells of no few patients."""
         count = max(count, self.min_samples)
-        return samples if abs(samples - count) < self.min_samples else count
+        return 1.0 if abs(samples - count) < self.min_samples else float(f"{count / samples:.2g}")
 
     def covering(self, steps: Iterable[Sequence[Tensor]]) -> list[list[Tensor]]:
         """A step with too few patients takes in the next, and the last joins the one before."""

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from endpoint_functions.objectives.survival import Survival
+from endpoint_functions.study.profile import Size
 from endpoint_functions.train.accumulation import Accumulation
 from endpoint_functions.train.limits import Limits
 from orchestrator import FedspanError, Objective, Privacy, Training
@@ -144,8 +145,9 @@ def test_exact_gradients_are_those_of_cox_stratified_by_site(secure_sum):
 
 
 def test_a_locked_sites_weight_tells_of_no_few_events():
-    weights = [Limits(10, None, b"").without_small_count(events, 50) for events in range(51)]
-    assert weights == [10] * 10 + list(range(10, 41)) + [50] * 10
+    limits = Limits(10, None, b"", Size(samples=700, patients=700))
+    weights = [limits.coarse_weight(events, 700) for events in (0, 3, 10, 221, 222, 690, 695)]
+    assert weights == [0.014, 0.014, 0.014, 0.32, 0.32, 0.99, 1]
 
 
 def test_both_passes_of_survival_have_the_same_dropout_and_count_once():
