@@ -17,8 +17,7 @@ from endpoint_functions.data.samples import Batch, OnDemand, Rows, Sampler
 from endpoint_functions.data.sources.fields import Field, RawData
 from endpoint_functions.data.sources.names import Categorical, CategoricalBuilder, class_name
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.targets.fields import ClassSpelling, NamedTargets
-from endpoint_functions.data.targets.missing_names import refuse_missing
+from endpoint_functions.data.targets.fields import ClassSpelling, NamedTargets, refuse_missing
 
 MOST_BOXES = 10_000  # in one image
 PLAIN, DIFFICULT, CROWD = range(3)

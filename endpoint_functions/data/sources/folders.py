@@ -12,8 +12,7 @@ from endpoint_functions.data.sources.files import entries, suffix, walk
 from endpoint_functions.data.sources.formats import TABLES, refuse_format
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.survey.disclosure import CLASSES_STAY, FEW_CLASSES
-from endpoint_functions.data.targets.fields import Classes, NamedTargets, from_cells
-from endpoint_functions.data.targets.missing_names import refuse_missing
+from endpoint_functions.data.targets.fields import Classes, NamedTargets, from_cells, refuse_missing
 
 # What people keep beside their samples. Any other file may be a sample, so it is not passed over.
 _NOTES = {*TABLES, ".txt", ".md", ".rst", ".pdf", ".doc", ".docx", ".html", ".log", ".json", ".xml"}

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,17 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.checks import plain_value
+from endpoint_functions.common.errors import FedspanError, suggestion
 from endpoint_functions.data.arrays.field import encode_if_small, row_chunks
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.fields import Field
-from endpoint_functions.data.sources.names import Categorical
+from endpoint_functions.data.sources.names import Categorical, normalize_name
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.survey.disclosure import is_rare, shared_categories
 from endpoint_functions.data.survey.summaries import moments, pool
 from endpoint_functions.data.tables.cells import is_missing
-from endpoint_functions.data.tables.declared_scale import declared_scale
 from endpoint_functions.data.tables.encoders import (
     TableEncoder,
     TableRows,
@@ -41,6 +41,7 @@ _PARTLY = (
     "the rare values of {} stay at the site, and count only if another site names them. To let "
     "them leave, give Data(categorical=[...])"
 )
+_SCALE_FORM = "scale gives each column its mean and deviation, as in scale={'age': [55, 10]}"
 
 
 @dataclass
@@ -97,7 +98,7 @@ class Columns(Field[TableEncoder]):
         self.numeric = sorted((name for name in names if name not in categories), key=column_order)
         self._numeric_positions = np.array([self.position[name] for name in self.numeric], np.int64)
         self.normalize = request.option("normalize", True)
-        self._scale = declared_scale(request, self.numeric)
+        self._scale = _declared_scale(request, self.numeric)
 
     def __len__(self) -> int:
         return len(self.matrix)
@@ -171,3 +172,28 @@ def _notice(template: str, columns: list[str]) -> str:
 def listing(columns: list[str]) -> str:
     more = f" and {len(columns) - 10:,} more" if len(columns) > 10 else ""
     return ", ".join(map(repr, columns[:10])) + more
+
+
+def _declared_scale(request: Request, numeric: Collection[str]) -> dict[str, list[float]]:
+    """`Data(scale=...)`: means and deviations that are known, and so not measured."""
+    given = request.option("scale", {})
+    if not isinstance(given, Mapping):
+        raise FedspanError(f"{_SCALE_FORM}, not {given!r}.")
+    scale = {}
+    for written, pair in given.items():
+        name = normalize_name(str(written))
+        if name not in numeric:
+            raise FedspanError(
+                f"scale names {written!r}, which is no input column of numbers. "
+                + suggestion(name, numeric)
+            )
+        match plain_value(pair):
+            case [int() | float() as mean, int() | float() as deviation] if (
+                math.isfinite(mean) and 0 < deviation < math.inf
+            ):
+                scale[name] = [float(mean), float(deviation)]
+            case _:
+                raise FedspanError(
+                    f"{_SCALE_FORM}, with a deviation above 0. {written!r} has {pair!r}."
+                )
+    return scale

@@ -236,8 +236,11 @@ class Delimited:
             return "skip"
 
         names, content, mark = list(map(str, range(width))), text.encode(), self.delimiter
+        # Arrow's reading thread may free it last, which aborts an ending process if it is Python's.
+        buffer = pa.allocate_buffer(len(content))
+        memoryview(buffer).cast("B")[:] = content
         table = pyarrow.csv.read_csv(
-            pa.py_buffer(content),
+            buffer,
             pyarrow.csv.ReadOptions(
                 column_names=names, use_threads=False, block_size=len(content) + 1
             ),

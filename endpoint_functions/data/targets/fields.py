@@ -287,3 +287,14 @@ def _survival(pairs: NDArray[np.float64], where: object) -> Survival:
 def _refuse_row(wrong: NDArray[np.bool_], where: object, cause: str) -> None:
     if wrong.any():
         raise FedspanError(f"{where}: the label at index {wrong.any(axis=1).argmax()} {cause}.")
+
+
+def refuse_missing(labels: NamedTargets[Any], whose: str, request: Request) -> None:
+    """A script that sorts samples into folders makes names such as NA for those with no label."""
+    undeclared = set(labels.names.names) - set(request.listed("classes"))
+    if found := MISSING.intersection(name.lower() for name in undeclared):
+        labels.refusal = (
+            f"{whose} name is {min(found)!r}, which means that the label is missing. Label or "
+            "remove those samples. If that word is a class, list the classes in "
+            "Data(classes=[...])."
+        )
