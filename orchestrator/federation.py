@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from endpoint_functions.common.checks import check_count
 from endpoint_functions.common.errors import FedspanError
@@ -44,7 +44,11 @@ from orchestrator.transport.site_spec import SiteSpec
 if TYPE_CHECKING:
     from orchestrator.check import Check
     from orchestrator.describe.description import Description
+    from orchestrator.describe.regression import Regression
+    from orchestrator.describe.survival import Survival
     from orchestrator.sweep import Sweep
+
+Result = TypeVar("Result")
 
 
 class Federation:
@@ -268,31 +272,84 @@ class Federation:
 
     @brief_errors
     def describe(
-        self, *, min_count: int = 5, objective: Any = None, secure_sum: bool = False
+        self,
+        *,
+        by: str | None = None,
+        min_count: int = 5,
+        objective: Any = None,
+        secure_sum: bool = False,
     ) -> "Description":
         """Describe each site's data and the pool in figures, and warn of what differs.
 
         Counts below `min_count` stay at their sites. `objective` is needed only where it decides
         how files are read, as for masks, boxes, tags, speech and plain text. With `secure_sum`,
-        only the pool has figures.
+        only the pool has figures. `by` names a column, and gives the pool for each of its values,
+        with standardized differences, always through a secure sum.
         """
-        from orchestrator.describe.queries import describe_sites
+        from orchestrator.describe.queries import describe_groups, describe_sites
 
+        if by is not None:
+            return self._analyze(describe_groups, min_count, "describe", by=by)
         with self._temporary_session(Training(), secure_sum) as session:
             return describe_sites(session, min_count, objective)
 
     @brief_errors
+    def regress(
+        self,
+        family: str,
+        terms: Iterable[str] | None = None,
+        *,
+        reference: Mapping[str, Any] | None = None,
+        min_count: int = 5,
+    ) -> "Regression":
+        """Fit a regression to all the sites' rows, with the result that pooling them would give.
+
+        Args:
+            family: `"linear"`, `"logistic"` or `"poisson"`, of the data's `label`, or `"cox"`, of
+                its `time` and `event`.
+            terms: Each is a column, an interaction such as `"age:sex"`, or `"site"`. By default
+                they are all the input columns.
+            reference: By column, the level that the others are compared with. By default it is the
+                first in order. A column of numbers that is named here counts as categories.
+            min_count: A site needs this many patients for each level, and this many events.
+        """
+        from orchestrator.describe.regression import regress
+
+        asked = {"family": family, "terms": terms, "reference": reference}
+        return self._analyze(regress, min_count, "regress", **asked)
+
+    @brief_errors
+    def survival(self, *, by: str | None = None, min_count: int = 5) -> "Survival":
+        """Estimate Kaplan-Meier curves from the data's `time` and `event`.
+
+        `by` names a column, whose values get a curve each and a log-rank test. Every step of a
+        curve covers at least `min_count` events.
+        """
+        from orchestrator.describe.survival import survival
+
+        return self._analyze(survival, min_count, "survival", by=by)
+
+    @brief_errors
     def call(
-        self, function: Callable[..., Any] | str, *args: Any, deadline: float = TWELVE_HOURS
-    ) -> dict[str, Any]:
+        self,
+        function: Callable[..., Any] | str,
+        *args: Any,
+        data: bool = False,
+        secure_sum: bool = False,
+        deadline: float = TWELVE_HOURS,
+    ) -> Any:
         """Run `function(*args)` once at each site, and return its results by the sites' names.
 
-        A result is made of JSON values, tensors and NumPy arrays. `deadline` is in seconds.
+        A result is made of JSON values, tensors and NumPy arrays. With `data`, the function first
+        gets the site's table as a DataFrame. With `secure_sum`, it returns numbers, and the result
+        is their sum over the sites that train. `deadline` is in seconds.
         """
         from orchestrator.describe.queries import call_sites
 
-        with self._temporary_session(Training()) as session:
-            return call_sites(session, function, args, deadline)
+        with self._temporary_session(Training(), secure_sum) as session:
+            if session.pool.members and not secure_sum:
+                raise FedspanError("this study's sites answer only together. Give secure_sum=True")
+            return call_sites(session, function, args, deadline, data=data)
 
     def close(self) -> None:
         """Stop background runs and release workers and connections. Using it again reopens them."""
@@ -366,6 +423,19 @@ class Federation:
             test=None if test is None else with_rules([as_data(resolved(test))], rules)[0],
             **settings,
         )
+
+    def _analyze(
+        self, analyze: Callable[..., Result], min_count: int, method: str, **asked: Any
+    ) -> Result:
+        """Only totals are needed, so several sites always add up under masks."""
+        from orchestrator.describe.queries import analysis_of
+
+        analysis, several = (
+            analysis_of(method, **asked),
+            sum(spec_of(s).trains for s in self.sites) > 1,
+        )
+        with self._temporary_session(Training(), several) as session:
+            return analyze(session, analysis, min_count)
 
     def _temporary_session(
         self, training: Training, secure_sum: bool = False, rules: int = RULES

@@ -18,7 +18,7 @@ from endpoint_functions.common.errors import BadReplyError, RefusalError
 from endpoint_functions.data.survey.summaries import moments
 from endpoint_functions.entries import Entry, Peers
 from endpoint_functions.secure.fixed_point import from_powers, from_wide, powers, to_wide
-from endpoint_functions.statistics.columns import Cell, Cells, Column, ColumnStore, Tally
+from endpoint_functions.statistics.columns import Cell, Cells, Column, ColumnStore, Tally, number_in
 from endpoint_functions.statistics.figures import NONE, ColumnFigures, SiteFigures
 from endpoint_functions.statistics.small_cells import (
     FAR,
@@ -56,7 +56,7 @@ class Columns(Entry):
                 low is None or high is None or low <= high for low, high, _ in column.histogram
             )
             numeric = column.kind != "codes" or all(
-                abs(_number(name)) <= 1e151 for name in column.categories
+                abs(number_in(name)) <= 1e151 for name in column.categories
             )
             if not (ordered and numeric and all(least <= most for least, most in counts)):
                 raise BadReplyError("its figures contradict each other")
@@ -97,22 +97,8 @@ class Columns(Entry):
         }
 
     def encode(self, value: Described, wanted: Json, peers: Peers) -> dict[str, Tensor]:
-        # Some site must vouch for each category, or any name could be looked up in the pool.
-        own, asked = _figures(value).columns, wanted["named"].get(peers.own, {})
-        if not wanted["named"].keys() <= set(peers.all) or not all(
-            name in own and own[name].categories.keys() >= set(texts)
-            for name, texts in asked.items()
-        ):
-            raise RefusalError(
-                "it was asked to count a category that no site has named. If its data has just "
-                "changed, describe it again"
-            )
-        store, counts, sums = value.store, [value.store.samples], []
-        for name in wanted["kinds"]:
-            column = store.column(name)
-            counts += _counts(column, _categories(wanted, name), wanted["edges"].get(name))
-            sums += powers(*moments(column.values if column.names is None else np.empty(0)))
-        return {"counts": torch.tensor(counts), "powers": to_wide(sums, "a sum of squares")}
+        check_named(value, wanted, peers)
+        return tallied(value.store, wanted)
 
     def decode(self, totals: Tensors, wanted: Json) -> SiteFigures:
         least = wanted["min_count"]
@@ -136,24 +122,36 @@ def _figures(value: Described | SiteFigures) -> SiteFigures:
     return value if isinstance(value, SiteFigures) else site_figures(value.store, value.min_count)
 
 
-def _categories(wanted: Json, column: str) -> list[str]:
+def categories_in(wanted: Json, column: str) -> list[str]:
     return sorted({text for own in wanted["named"].values() for text in own.get(column, ())})
 
 
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
+def check_named(value: Described, wanted: Json, peers: Peers) -> None:
+    """Some site must vouch for each category, or any name could be looked up in the pool."""
+    own, asked = _figures(value).columns, wanted["named"].get(peers.own, {})
+    if not wanted["named"].keys() <= set(peers.all) or not all(
+        name in own and own[name].categories.keys() >= set(texts) for name, texts in asked.items()
+    ):
+        raise RefusalError(
+            "it was asked to count a category that no site has named. If its data has just "
+            "changed, describe it again"
+        )
+
+
+def tallied(store: ColumnStore, wanted: Json) -> dict[str, Tensor]:
+    counts, sums = [store.samples], []
+    for name in wanted["kinds"]:
+        column = store.column(name)
+        counts += _counts(column, categories_in(wanted, name), wanted["edges"].get(name))
+        sums += powers(*moments(column.values if column.names is None else np.empty(0)))
+    return {"counts": torch.tensor(counts), "powers": to_wide(sums, "a sum of squares")}
 
 
 def _counts(column: Column, categories: Sequence[str], edges: Sequence[float] | None) -> list[int]:
     """In the order in which `_tallies` reads them."""
     counts = [*column.cell(), column.missing, column.holders]
-    codes = {name: code for code, name in enumerate(column.names or ())}
     for text in categories:
-        value = _number(text) if column.names is None else codes.get(text, math.nan)
-        counts += column.cell(column.values == value)
+        counts += column.cell(column.values == column.value_of(text))
     if edges:  # an edge is a cell of its own, as round values are the ones that many share
         numbers = column if column.names is None else Column(np.empty(0))
         places = sum(np.searchsorted(edges, numbers.values, side) for side in ("left", "right"))
@@ -167,7 +165,7 @@ def _tallies(totals: Tensors, wanted: Json) -> Iterator[tuple[str, Tally]]:
     counts, sums = iter(totals["counts"][1:].tolist()), from_wide(totals["powers"])
     for place, (name, kinds) in enumerate(wanted["kinds"].items()):
         known, missing, holders = Cell(next(counts), next(counts)), next(counts), next(counts)
-        named = {text: Cell(next(counts), next(counts)) for text in _categories(wanted, name)}
+        named = {text: Cell(next(counts), next(counts)) for text in categories_in(wanted, name)}
         numbers, mean, variance = from_powers(*sums[3 * place : 3 * place + 3])
         tally = Tally("codes", known, missing, holders, mean, variance, categories=named)
         tally.unnamed = [known.values - sum(cell.values for cell in named.values())]

@@ -203,6 +203,8 @@ class ApprovedStudy:
 
     def read_site(self, asked: Json) -> SiteSetup:
         free, approved = asked["free"], terms_at(self.study, self.site)
+        if (self.study.analyses or self.study.calls) and "algorithm" not in asked["terms"]:
+            approved["secure_sum"] |= asked["terms"].get("secure_sum") is True  # it only hides more
         self._refuse(differences(approved, approved | asked["terms"]))
         training = {
             name.removeprefix("training."): value

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -70,6 +70,7 @@ class _Memory(threading.local):
         self.fingerprints: LRUCache[dict[Hashable, str]] = LRUCache(most_items=MOST_SITES)
         self.measured: LRUCache[data.Samples | None] = LRUCache(most_items=8)
         self.pooled: LRUCache[data.Samples] = LRUCache(most_items=1)
+        self.made: LRUCache[dict[Hashable, Any]] = LRUCache(most_items=1)
         self.replicas: LRUCache[tuple[Job, Replica]] = LRUCache(most_items=1)
 
 
@@ -259,6 +260,11 @@ class Worker:
             return {source_key(self.site.clients[int(n)]): known for n, known in listed.items()}
 
         return _memory.fingerprints.get((self.task.setup["site"], blob), by_source)
+
+    def remembered(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What a task makes of the site's data, which the launch's later tasks can use again."""
+        made, key = _memory.made.get(self.task.launch, dict), (self.task.setup["site"], key)
+        return made[key] if key in made else made.setdefault(key, make())
 
     def read(self, blob: str) -> dict[str, Tensor]:
         return upload(self.workspace.tensors(blob), self.device)

@@ -1,5 +1,6 @@
 """The one accumulator of columns: taken in by the block, and tallied one at a time."""
 
+import copy
 import math
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -89,6 +90,12 @@ class Column:
     holders: int = 0
     """How many people there are, where each may have any number of values, as with tags."""
 
+    def value_of(self, category: str) -> float:
+        """NaN if it has no such."""
+        if self.names is None:
+            return number_in(category)
+        return self.names.index(category) if category in self.names else math.nan
+
     def cell(self, chosen: NDArray[np.bool_] | slice = slice(None)) -> Cell:
         count = len(self.values[chosen])
         return Cell(count, count if self.owners is None else len(np.unique(self.owners[chosen])))
@@ -131,6 +138,7 @@ class ColumnStore:
         self.is_table = True
         self._columns: dict[str, _Stored] = {}
         self._owners: list[tuple[range, Rows]] = []
+        self._chosen: NDArray[np.bool_] | None = None
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
 
     def add(
@@ -154,6 +162,10 @@ class ColumnStore:
         self._append(name, texts, samples, declared)
         self._columns[name].several = True
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
     def columns(self) -> Iterator[tuple[str, Column]]:
         return ((name, self.column(name)) for name in self._columns)
 
@@ -161,15 +173,38 @@ class ColumnStore:
         stored = self._columns.get(name) or _Stored()
         values = np.concatenate([np.empty(0), *(self._read(*piece) for piece in stored.pieces)])
         known, whose, holders = ~np.isnan(values), None, 0
-        if stored.pieces and (self._owners or stored.several):
-            owners = np.arange(self.samples)
-            for samples, own in self._owners:
-                owners[samples.start : samples.stop] = own
-            whose = owners[np.concatenate([rows for _, rows in stored.pieces])][known]
-            holders = len(np.unique(owners)) if stored.several else 0
+        if stored.pieces and (self._owners or stored.several or self._chosen is not None):
+            samples = np.concatenate([_as_rows(rows) for _, rows in stored.pieces])
+            known &= True if self._chosen is None else self._chosen[samples]
+            if self._owners or stored.several:
+                owners = self.owners()
+                whose, holders = owners[samples][known], len(np.unique(owners)) * stored.several
         missing = 0 if stored.several else self.samples - int(known.sum())
         names = list(stored.codes or ()) if stored.is_text else None
         return Column(values[known], missing, names, stored.declared, whose, holders)
+
+    def aligned(self, name: str) -> Column:
+        """A table's column with one value for each sample, which is NaN where it is missing."""
+        stored, values = self._columns[name], np.full(self.samples, np.nan)
+        for start, rows in stored.pieces:
+            values[_as_rows(rows)] = self._read(start, rows)
+        return Column(
+            values, 0, list(stored.codes or ()) if stored.is_text else None, stored.declared
+        )
+
+    def owners(self) -> Rows:
+        """A number for whose each sample is."""
+        owners = np.arange(self.samples if self._chosen is None else len(self._chosen))
+        for samples, own in self._owners:
+            owners[samples.start : samples.stop] = own
+        return owners
+
+    def where(self, name: str, category: str) -> "ColumnStore":
+        """The samples of one category, whose columns can be read while this store is open."""
+        column, part = self.aligned(name), copy.copy(self)
+        part._chosen = column.values == column.value_of(category)
+        part.samples = int(part._chosen.sum())
+        return part
 
     def close(self) -> None:
         self._file.close()
@@ -213,3 +248,14 @@ def _coded(stored: _Stored, texts: Categorical) -> NDArray[np.float64]:
     if codes is not None and len(codes) > MOST_TEXTS and not stored.declared:
         stored.codes = None
     return np.where(found < 0, np.nan, found)
+
+
+def _as_rows(samples: range | Rows) -> Rows:
+    return np.arange(samples.start, samples.stop) if isinstance(samples, range) else samples
+
+
+def number_in(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -231,7 +231,7 @@ def _histogram(cells: Cells, fewest: int) -> list[Bin]:
         commonest = shared[np.argsort(-cells.values[shared], kind="stable")].tolist()
         beside = (cut for at in commonest for cut in (at, at + 1) if earliest <= cut <= latest)
         for low, high in [*((cut, cut) for cut in beside), (earliest, latest)]:
-            edge = _roundest(highs[low - 1], lows[high], finest) if low <= high else None
+            edge = roundest(highs[low - 1], lows[high], finest) if low <= high else None
             if edge is not None:
                 cut = int(lows.searchsorted(edge))
                 yield from (*edges(start, cut), (cut, edge), *edges(cut, stop))
@@ -248,7 +248,7 @@ def _histogram(cells: Cells, fewest: int) -> list[Bin]:
     return bins
 
 
-def _roundest(above: float, up_to: float, finest: float) -> float | None:
+def roundest(above: float, up_to: float, finest: float) -> float | None:
     """A multiple of the largest of 1, 5, 10, 50... that has one there, none below `finest`."""
     largest = math.floor(math.log10(max(abs(above), abs(up_to), 1e-200))) + 1
     for power in range(largest, largest - 15, -1):

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.errors import FedspanError, RefusalError, require
 from endpoint_functions.common.seeding import seeded_everywhere
 from endpoint_functions.data import readers
 from endpoint_functions.data.arrays.field import Arrays, row_chunks
@@ -18,7 +18,9 @@ from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.fields import Field, RawData
 from endpoint_functions.data.sources.names import Categorical, class_name, normalize_name
 from endpoint_functions.data.sources.request import Request
+from endpoint_functions.data.tables.chunk import Chunk
 from endpoint_functions.data.tables.columns import Columns
+from endpoint_functions.data.tables.frames import as_frame
 from endpoint_functions.data.tables.inputs import blocks
 from endpoint_functions.data.targets.fields import Values
 from endpoint_functions.objectives import Objective
@@ -29,23 +31,28 @@ from endpoint_functions.statistics.small_cells import figures_of, moments_of, ta
 
 @contextmanager
 def gathered(
-    clients: Sequence[Data], objective: Objective, most_samples: int | None = None
+    clients: Sequence[Data], objective: Objective, most_samples: int | None = None, also: str = ""
 ) -> Iterator[ColumnStore]:
     """The clients' columns.
 
-    `most_samples` of each source that is not a table are looked at, evenly spread.
+    `most_samples` of each source that is not a table are looked at, evenly spread. `also` is a
+    column that is read as text, even if the data ignores it.
     """
-    by_source: dict[object, list[Data]] = {}
-    for data in clients:
-        by_source.setdefault(source_key(data), []).append(data)
     with closing(ColumnStore()) as store:
-        for parts in by_source.values():
+        for parts in _by_source(clients):
             # A check has opened the source already, and need not call a data function again.
             known_other = most_samples and not _opens_as_table(parts[0], objective)
-            if known_other or not _add_table(store, parts, objective):
+            if known_other or not _add_table(store, parts, objective, also):
                 _add_other(store, parts, objective, most_samples)
                 store.is_table = False
         yield store
+
+
+def _by_source(clients: Sequence[Data]) -> list[list[Data]]:
+    by_source: dict[object, list[Data]] = {}
+    for data in clients:
+        by_source.setdefault(source_key(data), []).append(data)
+    return list(by_source.values())
 
 
 def scale_as_described(
@@ -117,9 +124,9 @@ def _held(parts: Sequence[Data], objective: Objective) -> list[Rows]:
     return [np.unique(train), np.unique(test)]
 
 
-def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective) -> bool:
+def _streams(data: Data, objective: Objective) -> tuple[Request, list[Iterator[Chunk]]]:
     """A table is streamed and not opened for training, so it needs no label and may have gaps."""
-    recipe = recipe_of(parts[0])
+    recipe = recipe_of(data)
     request = Request(
         recipe.source, recipe.root, objective.target, recipe.options, rules=recipe.rules
     )
@@ -127,8 +134,11 @@ def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective) 
         streams = [readers.table_chunks(request)]
         if streams[0] and recipe.test is not None:
             streams.append(readers.table_chunks(replace(request, source=recipe.test)))
-    if streams[0] is None:
-        return False
+    return request, list(filter(None, streams))
+
+
+def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective, also: str) -> bool:
+    recipe, (request, streams) = recipe_of(parts[0]), _streams(parts[0], objective)
     group = normalize_name(recipe.group or "")
     splits = (split for split, _ in parts_of(parts[0]) if split.scheme == "column")
     identifiers = {group, *(normalize_name(split.argument) for split in splits)}
@@ -136,10 +146,11 @@ def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective) 
     declared = set(map(normalize_name, request.listed("categorical")))
     if recipe.options.get("classes"):
         declared |= labels
-    store.labels |= labels
-    rows, start = None if _is_whole(parts) else _held_in_sequence(parts, objective), 0
-    for stream in filter(None, streams):
-        for size, block in blocks(stream, request, identifiers):
+    store.labels |= labels if streams else set()
+    is_whole = not streams or _is_whole(parts)
+    rows, start = None if is_whole else _held_in_sequence(parts, objective), 0
+    for stream in streams:
+        for size, block in blocks(stream, request, {*identifiers, also}):
             wanted = np.arange(size)
             if rows is not None:
                 wanted = rows[slice(*np.searchsorted(rows, [start, start + size]))] - start
@@ -150,7 +161,22 @@ def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective) 
             owners = _hashed(cast(Categorical, taken[group])) if group else None
             described = {name: taken[name] for name in taken if name not in identifiers}
             store.add(len(wanted), described, declared, owners)
-    return True
+    return bool(streams)
+
+
+def frame_of(clients: Sequence[Data], objective: Objective) -> Any:
+    """The clients' rows as one DataFrame, without the columns that they ignore."""
+    frames = []
+    for parts in _by_source(clients):
+        request, streams = _streams(parts[0], objective)
+        if not streams:
+            raise RefusalError("data=True gives a function a table, and its data is none")
+        pandas, ignored = require("pandas", "tables"), map(normalize_name, request.listed("ignore"))
+        whole = pandas.concat(as_frame(list(own).__iter__, request) for own in streams)
+        kept = ~whole.columns.map(normalize_name).isin(list(ignored))
+        rows = slice(None) if _is_whole(parts) else _held_in_sequence(parts, objective)
+        frames.append(whole.iloc[rows, kept])
+    return pandas.concat(frames, ignore_index=True)
 
 
 def _held_in_sequence(parts: Sequence[Data], objective: Objective) -> Rows:

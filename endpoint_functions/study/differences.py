@@ -63,6 +63,7 @@ def _terms(study: Study) -> dict[str, Any]:
     terms = study.model_dump(exclude={"files", "sites", "training", "architecture"})
     terms |= {f"training.{name}": value for name, value in study.training.items()}
     terms |= {f"the model's {name}": value for name, value in study.architecture.items()}
+    terms |= {"analyses": list(map(str, study.analyses)), "has_model": study.has_model}
     terms["sites"] = [site.name for site in study.sites]
     for site in study.sites:
         own = site.model_dump(exclude={"name", "data", "training"})

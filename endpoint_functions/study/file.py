@@ -11,7 +11,8 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.text import printable
 from endpoint_functions.study.terms import Study
 
-FORMAT = 1
+FORMAT = 2
+"""It added analyses. A study without any is written as 1, which sites with version 0.2 read."""
 MOST_BYTES = 1_000_000
 _ASK_AGAIN = "Ask the researcher for the file that `fedspan study write` made"
 
@@ -27,7 +28,8 @@ def checked_study(fields: Any) -> Study:
 
 
 def study_bytes(study: Study) -> bytes:
-    content = json.dumps({"format": FORMAT, "code": study.code, **study.model_dump()}, indent=1)
+    number = FORMAT if study.analyses else 1
+    content = json.dumps({"format": number, "code": study.code, **study.model_dump()}, indent=1)
     if len(content) >= MOST_BYTES:
         raise FedspanError(
             f"the study has over {MOST_BYTES:,} bytes, which nobody can review. Install large "
@@ -44,7 +46,7 @@ def parse_study(content: bytes, name: str) -> Study:
         raise FedspanError(f"{error}. {_ASK_AGAIN}") from None
     if not isinstance(fields, dict) or type(fields.get("format")) is not int:
         raise FedspanError(f"{name} is not a study. {_ASK_AGAIN}")
-    if fields.pop("format") != FORMAT:
+    if fields.pop("format") not in (1, FORMAT):
         raise FedspanError(f"{name} was written by a newer fedspan. Upgrade fedspan")
     stated = fields.pop("code", None)
     try:

@@ -4,14 +4,15 @@ import hashlib
 import io
 import json
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, date, datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BaseModel, Field, JsonValue, model_serializer, model_validator
 
-from endpoint_functions.common.errors import did_you_mean
+from endpoint_functions.common.errors import RefusalError, did_you_mean
+from endpoint_functions.study.analyses import NOT_PRIVATE, Analysis
 from endpoint_functions.study.values import references
 
 FREE_TRAINING = ("lr", "lr_decay", "epochs", "steps", "batch_size", "accumulate", "eval_batch_size")
@@ -110,6 +111,9 @@ class Study(Closed, frozen=True):
     secure_sum: bool = False
     privacy: Options | None = None
     calls: list[Options] = []
+    analyses: Annotated[list[Analysis], Field(max_length=100)] = []
+    has_model: bool = True
+    """Otherwise it is of its analyses alone, and nothing is trained or evaluated."""
     sites: Annotated[list[StudySite], Field(min_length=1, max_length=1000)]
     others: list[Name] = []
     """Sites that take part without being locked."""
@@ -138,11 +142,31 @@ class Study(Closed, frozen=True):
             raise ValueError("calls must name functions")
         if self.secure_sum and self.others:
             raise ValueError(f"a secure sum needs every site's key, and {self.others[0]!r} is open")
-        if self.calls and (self.secure_sum or self.privacy):
-            raise ValueError("what calls return would be neither summed nor noised. Leave them out")
+        if self.calls and self.privacy:
+            raise ValueError("what calls return would have no noise. Leave them out")
+        if self.analyses and self.privacy:
+            raise ValueError(NOT_PRIVATE)
+        if self.others and any(one.method != "evaluate" for one in self.analyses):
+            raise ValueError(f"an analysis needs a secure sum, and {self.others[0]!r} is open")
         if self.privacy and self.privacy.get("epsilon") is None:
             raise ValueError("privacy needs epsilon, which is the budget that a site enforces")
         return self
+
+    @model_serializer(mode="wrap")
+    def _as_format_1_where_it_can_be(self, dump: Callable[[Self], Options]) -> Options:
+        """A study without analyses thus has the code that it had before there were any."""
+        later = () if self.analyses or not self.has_model else ("analyses", "has_model")
+        return {name: value for name, value in dump(self).items() if name not in later}
+
+    def check_names(self, analysis: Analysis) -> None:
+        if self.privacy:
+            raise RefusalError(NOT_PRIVATE)
+        if analysis not in self.analyses:
+            named = "; ".join(map(str, self.analyses)) or "no analysis"
+            raise RefusalError(
+                f"study {self.code} does not include {analysis}. It names {named}. Add it to the "
+                f"experiment under {analysis.method}, and ask the sites to approve the new study"
+            )
 
     def _values(self) -> Iterator[Any]:
         for part in (self.model, self.objective, self.learner):

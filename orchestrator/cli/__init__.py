@@ -7,7 +7,7 @@ import typer
 
 from orchestrator.cli import data, endpoint, study
 from orchestrator.cli.clean import clean
-from orchestrator.cli.describe import describe
+from orchestrator.cli.describe import describe, regress, survival
 from orchestrator.cli.failures import reporting_failures
 from orchestrator.cli.hand_over import export, predict
 from orchestrator.cli.login import login
@@ -20,7 +20,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # plain help is twice as quick, and reads the same in a log
 )
-for command in (run, describe, check, status, resume, report, predict, export, clean, login):
+for command in (
+    *(run, describe, regress, survival, check, status, resume),
+    *(report, predict, export, clean, login),
+):
     app.command()(command)
 app.add_typer(data.app, name="data")
 app.add_typer(endpoint.app, name="endpoint")

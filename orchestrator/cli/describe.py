@@ -1,32 +1,125 @@
-"""`fedspan describe`."""
+"""`fedspan describe`, `fedspan regress` and `fedspan survival`."""
 
 import json
-from typing import Annotated
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from endpoint_functions.common.errors import FedspanError
 from orchestrator.cli import options
 from orchestrator.support.limits import cap_threads
+
+_TABLES, _FIGURES = (".csv", ".md", ".tex"), (".pdf", ".png", ".svg")
+_FIELDS = ("rows", "errors", "warnings", "log_rank", "used", "dropped", "left_out")
+
+MinCount = Annotated[int, typer.Option(help="Smaller counts stay at their sites.")]
+AsJson = Annotated[bool, typer.Option("--json", help="For a program to read.")]
+By = Annotated[str | None, typer.Option(help="The column that makes the groups.", metavar="COLUMN")]
+Save = Annotated[
+    list[Path] | None,
+    typer.Option(
+        help="The table as .csv, .md or .tex, or the figure as .pdf, .png or .svg. Repeats.",
+        metavar="FILE",
+    ),
+]
 
 
 @options.takes_flags
 def describe(
     flags: options.Flags,
-    min_count: Annotated[int, typer.Option(help="Smaller counts stay at their sites.")] = 5,
-    as_json: Annotated[bool, typer.Option("--json", help="For a program to read.")] = False,
+    by: By = None,
+    min_count: MinCount = 5,
+    save: Save = None,
+    as_json: AsJson = False,
     out: options.IgnoredOut = None,
 ) -> None:
-    """Show each site's data in figures, and warn of what differs between them."""
+    """Show each site's data in figures and warn of what differs, or compare groups."""
+    _analyze("describe", flags, {"by": by}, min_count, save or [], as_json)
+
+
+@options.takes_flags
+def regress(
+    flags: options.Flags,
+    family: Annotated[str | None, typer.Option(help="linear, logistic, poisson or cox.")] = None,
+    terms: Annotated[
+        list[str] | None,
+        typer.Option("--term", help="A column, A:B or site. Repeats. Default: every column."),
+    ] = None,
+    reference: Annotated[
+        list[str] | None,
+        typer.Option(help="The level to compare with. Repeats.", metavar="COLUMN=LEVEL"),
+    ] = None,
+    min_count: MinCount = 5,
+    save: Save = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a regression to all the sites' rows. Without flags, fit those that the file names."""
+    if not all("=" in text for text in reference or ()):
+        raise FedspanError("--reference is a column and its level, as in --reference sex=female")
+    levels = dict(text.split("=", 1) for text in reference) if reference else None
+    given = {"family": family, "terms": terms or None, "reference": levels}
+    _analyze("regress", flags, given, min_count, save or [], as_json)
+
+
+@options.takes_flags
+def survival(
+    flags: options.Flags,
+    by: By = None,
+    min_count: MinCount = 5,
+    save: Save = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate Kaplan-Meier curves, and compare groups by a log-rank test."""
+    _analyze("survival", flags, {"by": by}, min_count, save or [], as_json)
+
+
+def _analyze(
+    method: str,
+    flags: options.Flags,
+    given: dict[str, Any],
+    min_count: int,
+    files: Sequence[Path],
+    as_json: bool,
+) -> None:
+    """Flags change the file's one analysis of this kind, or take the place of its several."""
     cap_threads()
     from orchestrator.cli.invocation import Invocation
+    from orchestrator.experiment.schema import parse
 
-    invocation = Invocation.of(flags)
+    invocation, files = Invocation.of(flags), checked_files(files)
     with invocation.opened() as (federation, config):
-        objective = config.objective if "objective" in invocation.table else None
-        found = federation.describe(
-            min_count=min_count, objective=objective, secure_sum=config.secure_sum
-        )
-    if as_json:
-        typer.echo(json.dumps({key: getattr(found, key) for key in ("rows", "errors", "warnings")}))
-    else:
-        typer.echo(str(found))
+        named = [own.model_dump() for own in getattr(parse(invocation.table), method)] or [{}]
+        if given := {name: value for name, value in given.items() if value is not None}:
+            named = [named[0] | given if len(named) == 1 else given]
+        if method == "regress" and "family" not in named[0]:
+            raise FedspanError("name the regression, as with --family logistic")
+        more: dict[str, Any] = {"min_count": min_count}
+        if method == "describe":
+            objective = config.objective if "objective" in invocation.table else None
+            more |= {"objective": objective, "secure_sum": config.secure_sum}
+        for number, arguments in enumerate(named, 1):
+            found = getattr(federation, method)(**arguments, **more)
+            fields = {key: getattr(found, key) for key in _FIELDS if hasattr(found, key)}
+            typer.echo(json.dumps(fields) if as_json else "\n" * (number > 1) + str(found))
+            save_as(found, files, f"-{number}" * (len(named) > 1))
+
+
+def checked_files(files: Sequence[Path]) -> list[Path]:
+    """Before any site is asked."""
+    for file in files:
+        if file.suffix.lower() not in _TABLES + _FIGURES or not file.expanduser().parent.is_dir():
+            kinds = ", ".join(_TABLES + _FIGURES)
+            raise FedspanError(f"--save {file} must be in a folder that exists, and end in {kinds}")
+    return [file.expanduser().absolute() for file in files]
+
+
+def save_as(found: Any, files: Sequence[Path], suffix: str) -> None:
+    for file in (file.with_stem(file.stem + suffix) for file in files):
+        if file.suffix.lower() in _TABLES:
+            found.save(file)
+        elif hasattr(found, "plot"):
+            found.plot().savefig(file, dpi=300)
+        else:
+            raise FedspanError(f"only groups have a figure to save as {file.name}. Add --by")

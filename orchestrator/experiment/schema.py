@@ -99,6 +99,24 @@ class StudyTable(Closed):
     calls: list[str] = Field(default_factory=list)
 
 
+class GroupsTable(Closed):
+    by: str
+
+
+class SurvivalTable(Closed):
+    by: str | None = None
+
+
+class RegressTable(Closed):
+    family: str
+    terms: list[str] | None = None
+    reference: dict[str, str | int | float] | None = None
+
+
+_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+ANALYSES = ("describe", "regress", "survival", "evaluate")
+
+
 class Experiment(Closed):
     """A whole experiment file, checked. `parse` makes one, and `building.config_of` reads it."""
 
@@ -117,6 +135,10 @@ class Experiment(Closed):
     secure_sum: bool = False
     privacy: Table | None = None
     study: StudyTable | None = None
+    describe: Annotated[list[GroupsTable], _OneOrMore] = Field(default_factory=list)
+    regress: Annotated[list[RegressTable], _OneOrMore] = Field(default_factory=list)
+    survival: Annotated[list[SurvivalTable], _OneOrMore] = Field(default_factory=list)
+    evaluate: Annotated[list[GroupsTable], _OneOrMore] = Field(default_factory=list)
     seed: int = 0
     patience: Count | None = None
     on_round: str | None = None

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from endpoint_functions.common.errors import FedspanError
@@ -9,13 +10,16 @@ from endpoint_functions.job.approved import architecture_of, fixed_training, is_
 from endpoint_functions.job.parts import SiteSetup
 from endpoint_functions.learners import Learner
 from endpoint_functions.models import Model, needs
+from endpoint_functions.objectives import as_objective
+from endpoint_functions.study.analyses import Analysis
 from endpoint_functions.study.file import checked_study
 from endpoint_functions.study.terms import Study
 from endpoint_functions.study.values import references
 from endpoint_functions.train.settings import Training, overridden
 from endpoint_functions.wire.messages import Json
 from orchestrator.algorithms import Algorithm
-from orchestrator.experiment.schema import Experiment, SiteTable, StudyTable
+from orchestrator.describe.queries import analysis_of
+from orchestrator.experiment.schema import ANALYSES, Experiment, SiteTable, StudyTable
 from orchestrator.shipping import is_reference, resolve, resolved
 from orchestrator.shipping.modules import sources_of
 from orchestrator.shipping.naming import Namer
@@ -34,6 +38,14 @@ def study_of(experiment: Experiment, config: RunConfig) -> Study:
         module_name(text) for text in _texts(experiment.model_dump()) if is_reference(text)
     }
     namer = Namer({*files_named, *sources_of(files_named)})
+    analyses = [
+        analysis_of(method, **own.model_dump())
+        for method in ANALYSES
+        for own in getattr(experiment, method)
+    ]
+    has_model = "model" in experiment.model_fields_set or bool(experiment.evaluate) or not analyses
+    if not has_model and "objective" not in experiment.model_fields_set:
+        config = replace(config, objective=as_objective(_objective_of(analyses)))
     parts = _parts(config, config.training, namer)
     specs = [spec_of(site) for site in config.sites]
     _refuse_what_cannot_run(config, specs, table.min_samples)
@@ -52,6 +64,8 @@ def study_of(experiment: Experiment, config: RunConfig) -> Study:
         "secure_sum": config.secure_sum,
         "privacy": config.privacy and config.privacy.to_json(),
         "calls": [namer.value(resolve(reference)) for reference in table.calls],
+        "analyses": analyses,
+        "has_model": has_model,
         "sites": [
             _site(spec, listed, experiment, config, namer)
             for spec, listed in zip(specs, experiment.sites, strict=True)
@@ -59,10 +73,20 @@ def study_of(experiment: Experiment, config: RunConfig) -> Study:
         ],
         "others": [spec.name for spec in specs if not spec.public_key],
     }
+    for site in () if has_model else fields["sites"]:  # an analysis drops rows, and fills no gap
+        site["data"].setdefault("missing", "mean")
     try:
         return checked_study(fields | {"files": _files(fields)})
     except FedspanError as error:
         raise FedspanError(f"this cannot be a study: {error}") from None
+
+
+def _objective_of(analyses: list[Analysis]) -> str:
+    """A site reads its outcome as for this when it approves."""
+    kinds = {one.family or one.method for one in analyses}
+    if kinds & {"cox", "survival"}:
+        return "survival"
+    return "regression" if kinds & {"linear", "poisson"} else "classification"
 
 
 def _refuse_what_cannot_run(config: RunConfig, specs: list[SiteSpec], min_samples: int) -> None:

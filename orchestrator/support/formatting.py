@@ -1,5 +1,6 @@
 """Figures and names as people read them, the same in every view."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -80,6 +81,18 @@ def figure(metric: str, value: object) -> str:
     if is_share(metric):
         return f"{value:.1%}"
     return f"{value:,.0f}" if isinstance(value, int) or 1000 <= value < 1e7 else f"{value:#.4g}"
+
+
+def with_interval(value: float, low: float, high: float) -> str:
+    """As "1.52 (1.10 to 2.11)", with enough decimals to tell the three apart."""
+    finest = min(high - low, abs(value) if 0 < low < 0.01 else math.inf)
+    decimals = max(2 if finest < 100 else 0, -math.floor(math.log10(finest / 2 or 1)))
+    form = f"z,.{decimals}f" if decimals < 7 and max(high, -low) < 1e9 else ".3g"
+    return f"{value:{form}} ({low:{form}} to {high:{form}})"
+
+
+def p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.{3 if p < 0.1 else 2}f}"
 
 
 def metrics_in(rows: Iterable[Row]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from endpoint_functions.locked import anchor
 from endpoint_functions.locked.approvals import Approval, all_approvals, displaced_by, profile_path
 from endpoint_functions.study import leaving
+from endpoint_functions.study.analyses import MOST_ANSWERS
 from endpoint_functions.study.differences import between_studies
 from endpoint_functions.study.profile import Profile
 from endpoint_functions.study.terms import Study, StudySite
@@ -70,7 +71,8 @@ def prompt(
     terms = [
         *_who(study),
         f"The model is {shown(study.model)}, for {shown(study.objective)}, and this site "
-        f"{'trains it' if site.role == 'train' else 'only evaluates it'}.",
+        f"{'trains it' if site.role == 'train' else 'only evaluates it'}." * study.has_model,
+        *_analyses(study),
         *(f"The researcher may call {shown(function)}." for function in study.calls),
         f"The other sites are {listed(list(map(repr, others)))}." if others else "",
         *(f"{name!r} takes part too, and is not locked." for name in study.others),
@@ -173,7 +175,7 @@ def _who(study: Study) -> Iterator[str]:
         yield f"Until {end}, unless the site revokes it earlier."
 
 
-def _what_runs(study: Study) -> Iterator[str]:
+def _training(study: Study) -> Iterator[str]:
     weights = ", from published weights that the site must already have" if study.pretrained else ""
     yield f"The model is {shown(study.model)}{weights}."
     if "config" in study.architecture:
@@ -191,6 +193,21 @@ def _what_runs(study: Study) -> Iterator[str]:
         "The researcher may change the learning rates, rounds, epochs, steps, batch sizes and "
         "seed, and chooses the weights that each round starts from."
     )
+
+
+def _analyses(study: Study) -> Iterator[str]:
+    yield from (f"The researcher may ask for {analysis}." for analysis in study.analyses)
+    if study.analyses:
+        yield (
+            "Such figures are exact, and are of the rows that have all their values. So two "
+            "analyses of nearly the same rows can tell something of the others. A site answers "
+            f"{MOST_ANSWERS} times for each, and a regression takes about eight."
+        )
+
+
+def _what_runs(study: Study) -> Iterator[str]:
+    yield from _training(study) if study.has_model else ["No model is trained or evaluated."]
+    yield from _analyses(study)
     for function in study.calls:
         yield f"The researcher may call {shown(function)}, with any arguments."
     if study.files:
@@ -237,17 +254,22 @@ def _protection(study: Study) -> Iterator[str]:
         yield WITHOUT_PRIVACY
         small = f", and no count below {study.min_count} is reported" if study.min_count > 1 else ""
         yield f"Every step covers at least {study.min_samples} patients{small}."
-    if study.secure_sum:
-        count = sum(site.role == "train" for site in study.sites)
+    count = sum(site.role == "train" for site in study.sites)
+    is_pooled = count > 1 and any(one.method != "evaluate" for one in study.analyses)
+    masked = ["updates", "metrics"] * (study.secure_sum and study.has_model)
+    if masked := masked + ["the analyses' sums"] * is_pooled:
         yield (
-            f"Updates and metrics leave masked, so that the researcher learns only their sum over "
+            f"{listed(masked).capitalize()} leave masked, so that the researcher learns only their "
+            "sum over "
             f"the {count} sites that train."
             + (" With two, each can work out the other's from the sum." if count == 2 else "")
         )
         if any(site.role == "test" for site in study.sites):
             yield "A site that only evaluates is not in the sum: its own figures leave unmasked."
-    else:
-        yield "There is no secure sum: the researcher sees this site's own update."
+    if not study.secure_sum and (study.has_model or not is_pooled):
+        own = "update" if study.has_model else "figures"
+        scope = " for training" * is_pooled
+        yield f"There is no secure sum{scope}: the researcher sees this site's own {own}."
     if study.files:
         yield (
             "All of this rests on the study's code, which runs as the site's user. It can read all "
@@ -260,7 +282,7 @@ def _what_leaves(study: Study) -> Iterator[str]:
     from endpoint_functions.site.tasks import KINDS  # it brings torch
 
     replies = [kind.leaving for kind in KINDS.values() if kind.in_study(study)]
-    replies += [leaving.UNDER_A_SUM] if study.secure_sum else []
+    replies += [leaving.UNDER_A_SUM] if study.secure_sum or study.analyses or study.calls else []
     withheld = _NOT_IF_PRIVATE if study.is_private else () if study.privacy else _PRIVATE
     for occasion, fields in (*replies, leaving.EVERY_REPLY, *leaving.ANSWERS.values()):
         told: Iterable[str] = (

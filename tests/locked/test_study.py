@@ -250,7 +250,7 @@ def test_any_edit_of_the_file_is_refused_or_changes_nothing(clinic):
     with pytest.raises(FedspanError, match="was changed after it was written"):
         parse_study(content.replace(b"Tanh", b"ReLU"), "it")
     with pytest.raises(FedspanError, match="newer fedspan"):
-        parse_study(content.replace(b'"format": 1', b'"format": 2'), "it")
+        parse_study(content.replace(b'"format": 1', b'"format": 3'), "it")
 
 
 def test_approve_needs_the_site_its_data_and_a_yes(clinics):

@@ -15,6 +15,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
 # These are fair names for a category or a class, as in none, mild and severe.
 MISSING_NUMBER = MISSING | {"none", "-", "."}
 # A file has words where a DataFrame has numbers.
+FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 TRUTH = {"false": "0", "true": "1"}
 TRUTH_TWINS = TRUTH | {digit: word for word, digit in TRUTH.items()}
 

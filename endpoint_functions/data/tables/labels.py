@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.sources.fields import Field
 from endpoint_functions.data.sources.names import (
+    FLAGS,
     MISSING,
     MISSING_NUMBER,
     Categorical,
@@ -31,7 +32,6 @@ from endpoint_functions.data.targets.soft_labels import (
 from endpoint_functions.data.targets.survival import BAD_EVENT, BAD_TIME, Survival, bad_times
 
 _TAG_COLUMNS = ("label", "labels", "target", "tags", "findings", "finding_labels")
-_FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 _PROBABILITY = re.compile(r"[01]|0?[.,][0-9]+")
 _UNLABELLED = "the label is missing. Fill it in, or remove the row."
 
@@ -143,7 +143,7 @@ class TableLabels:
         if self.target == "survival":
             time, event = self.columns
             chunk.refuse(bad_times(columns[0]), time, f"{BAD_TIME}. Correct it.")
-            columns.append(_flags(chunk.column(event), _FLAGS).astype(np.float64))
+            columns.append(_flags(chunk.column(event), FLAGS).astype(np.float64))
             cause = f"{BAD_EVENT}. Turn other codes into these with Data(prepare=...)."
             chunk.refuse(columns[1] < 0, event, cause)
         values = np.stack(columns, axis=1)
@@ -191,7 +191,7 @@ class TableLabels:
         return list(map(lists.__getitem__, codes.tolist()))
 
     def _flagged(self, chunk: Chunk) -> NDArray[np.int8]:
-        meanings = _FLAGS if self.uncertain is None else _FLAGS | _uncertain(self.uncertain)
+        meanings = FLAGS if self.uncertain is None else FLAGS | _uncertain(self.uncertain)
         columns = [_flags(chunk.column(name), meanings) for name in self.columns]
         for name, flags in zip(self.columns, columns, strict=True):
             chunk.refuse(
@@ -228,4 +228,4 @@ def _has_fractions(cells: Cells) -> bool:
 
 def _are_flags(cells: Cells) -> bool:
     found = {class_name(text(cell)).lower() for cell in cells.distinct[1]}
-    return not found <= MISSING and found <= {*_FLAGS, *MISSING, "-1"}
+    return not found <= MISSING and found <= {*FLAGS, *MISSING, "-1"}

@@ -14,7 +14,7 @@ from endpoint_functions.entries.sums import Measured
 from endpoint_functions.job.approved import patients_in
 from endpoint_functions.learners import Learner
 from endpoint_functions.objectives.whole_client import metrics_of
-from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
+from endpoint_functions.site.kind import ANY_UNIT, Kind
 from endpoint_functions.site.worker import Worker
 from endpoint_functions.study.profile import Profile
 from endpoint_functions.study.terms import Closed
@@ -174,6 +174,6 @@ KINDS = [
         fields={"clients": "sums over its samples, such as the loss and how many were right"},
         private_by=ANY_UNIT,
         in_secure_sum=True,
-        in_study=every_study,
+        in_study=lambda study: study.has_model,
     )
 ]

@@ -9,7 +9,7 @@ from endpoint_functions.entries.sums import Measured
 from endpoint_functions.learners import Learner
 from endpoint_functions.learners.fedprox import ProximalLearner
 from endpoint_functions.site.guards.plain import refuse_infinite_loss
-from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
+from endpoint_functions.site.kind import ANY_UNIT, Kind
 from endpoint_functions.site.worker import Worker
 from endpoint_functions.study.differences import refusal_of
 from endpoint_functions.study.leaving import SPENT
@@ -172,7 +172,7 @@ KINDS = [
         trains=True,
         private_by=ANY_UNIT,
         in_secure_sum=True,
-        in_study=every_study,
+        in_study=lambda study: study.has_model,
     ),
     Kind(
         name="ask",

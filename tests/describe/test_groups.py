@@ -1,0 +1,101 @@
+"""`describe(by=)`, and `call` on a site's table."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from orchestrator import Federation, FedspanError
+from tests.describe.patients import federation, patients, pooled, replies, saved, watched
+from tests.helpers import site
+
+
+@pytest.fixture
+def frames():
+    return [patients(rows, seed) for seed, rows in enumerate((300, 200, 12))]
+
+
+@pytest.mark.parametrize("sites", [1, 3])
+def test_table_one_by_group_is_exact_though_a_site_has_small_cells(frames, sites):
+    together, executors = watched(frames[:sites])
+    found, rows = together.describe(by="Ill"), pooled(frames[:sites])
+    shown = {(row["group"], row["column"]): row for row in found.rows}
+    for group, own in [*rows.groupby("ill"), (None, rows)]:
+        assert shown[group, "pain"]["categories"] == own.pain.value_counts().to_dict()
+        age = shown[group, "age"]
+        expected = len(own), own.age.mean(), own.age.std(), None
+        assert (age["count"], age["mean"], age["std"], age["site"]) == pytest.approx(expected)
+        assert age["quantiles"][0.5] == pytest.approx(own.age.median(), abs=1)
+    no, yes = (own for _, own in rows.groupby("ill"))
+    gap = abs(no.age.mean() - yes.age.mean()) / np.sqrt((no.age.var() + yes.age.var()) / 2)
+    assert shown[None, "age"]["smd"] == pytest.approx(gap)
+    a, b = ((own.sex == "Male").mean() for own in (no, yes))
+    gap = abs(a - b) / np.sqrt((a * (1 - a) + b * (1 - b)) / 2)
+    assert shown[None, "sex"]["smd"] == pytest.approx(gap)
+    found.save("one.csv")
+    table = pd.read_csv("one.csv", index_col=0, dtype=str)
+    assert list(table) == ["ill = no", "ill = yes", "overall", "SMD"]
+    assert table.SMD["sex"] == f"{gap:.2f}" and table.overall["samples"] == str(len(rows))
+    found.plot().savefig("one.png")
+    if sites > 1:
+        assert not any(reply.get("entries") for reply in replies(executors[2])[1:])
+
+
+def test_a_small_cell_of_a_group_follows_from_nothing_that_is_shown(frames):
+    frames = frames[:2]
+    for own in frames:
+        own.loc[(own.ill == "yes") & (own.pain == "mild") & (own.index > 12), "pain"] = "none"
+        own.loc[:1, "ill"] = "Jo Doe"
+    assert 0 < len(pooled(frames).query("ill == 'yes' and pain == 'mild'")) < 5
+    found = federation(frames).describe(by="ill")
+    pain = {row["group"]: row["categories"] for row in found if row["column"] == "pain"}
+    assert pain.keys() == {"no", "yes", None} and "Doe" not in repr(found)
+    assert pain["yes"].get("mild") is None and pain[None]["mild"] is None
+
+
+@pytest.mark.parametrize("sites", [1, 2])
+@pytest.mark.parametrize(("by", "message"), [("pressure", "a few values"), ("sx", "mean 'sex'")])
+def test_a_column_that_makes_no_groups_is_named(frames, sites, by, message):
+    with pytest.raises(FedspanError, match=message):
+        federation(frames[:sites]).describe(by=by)
+
+
+def test_a_function_gets_the_prepared_rows_that_its_site_has(frames):
+    def prepare(frame):
+        return frame.rename(columns={"age": "Age (years)"})[frame.age > 50]
+
+    def seen(frame, column):
+        return list(frame.columns), frame[column].sum()
+
+    (data,) = saved(frames[:1], prepare=prepare, ignore=["YEAR"], label="ill")
+    one, other = data.split(2)
+    sites = Federation([site("all", data), site("one", one), site("other", other)])
+    found = sites.call(seen, "Age (years)", data=True)
+    expected = prepare(frames[0]).drop(columns="year")
+    assert found["all"] == (list(expected), expected["Age (years)"].sum())
+    assert found["one"][1] + found["other"][1] == found["all"][1] > found["one"][1]
+    with pytest.raises(FedspanError, match="its data is none"):
+        Federation([site("a", "digits")]).call(seen, "x", data=True)
+
+
+def test_a_method_of_ones_own_through_the_secure_sum(frames):
+    def sums(frame):
+        with Path("calls").open("a") as file:
+            file.write(".")
+        x = frame[["age", "year"]].to_numpy(float)
+        pair = len(frame), torch.tensor([frame.age.sum()])
+        return {"squares": x.T @ x, "visits": frame.visits.value_counts(), "pair": pair}
+
+    sites, executors = watched(frames)
+    found, rows = sites.call(sums, data=True, secure_sum=True), pooled(frames)
+    assert len(Path("calls").read_text()) in (3, 6)  # again where the sites' keys differ
+    expected = sums(rows)
+    np.testing.assert_array_equal(found["squares"], expected["squares"])
+    assert found["visits"] == expected["visits"].to_dict() and found["pair"] == expected["pair"]
+    assert not any(reply.get("entries") for reply in replies(executors[0]))
+    with pytest.raises(FedspanError, match="holds a str, which cannot be added up"):
+        sites.call(lambda: {"a": "text"}, secure_sum=True)
+    with pytest.raises(FedspanError, match="differ in form"):
+        sites.call(lambda frame: [1] if len(frame) > 100 else 1, data=True, secure_sum=True)
