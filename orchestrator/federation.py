@@ -215,6 +215,7 @@ class Federation:
         objective: Any = DEFAULT_OBJECTIVE,
         training: Training = Training(),  # noqa: B008
         on: str = "test",
+        by: str | None = None,
         secure_sum: bool = False,
     ) -> Json:
         """Measure a model at the sites. The dict has pooled metrics, and each site's as `"sites"`.
@@ -222,7 +223,8 @@ class Federation:
         `on` is `"test"`, `"validation"` or `"all"` of their samples. A run's model brings its
         classes and preprocessing. Given several models by name, such as `run.models`, it tries each
         at every site and returns their results by name. With `secure_sum`, only test sites
-        have metrics of their own.
+        have metrics of their own. `by` names a column, and adds `"groups"`: the pooled metrics for
+        each of its values, which display as a table and have `save` and `plot`.
         """
         several = isinstance(model, Mapping)
         models = {
@@ -234,8 +236,18 @@ class Federation:
             )
         first = next(iter(models.values()))
         objective = objective_for(first, objective)
+        groups: dict[str, Any] = {}
+        if by is not None:
+            from orchestrator.describe.queries import analysis_of
+            from orchestrator.describe.subgroups import evaluate_groups
+
+            analysis = analysis_of("evaluate", by=by)
+            with self._temporary_session(training, self._has_several, rules_for(first)) as session:
+                groups = evaluate_groups(session, analysis, models, objective, on)
         with self._temporary_session(training, secure_sum, rules_for(first)) as session:
             results = evaluate_models(session, models, objective, on)
+        for name, own in groups.items():
+            results[name]["groups"] = own
         return results if several else results[""]
 
     @brief_errors
@@ -424,17 +436,18 @@ class Federation:
             **settings,
         )
 
+    @property
+    def _has_several(self) -> bool:
+        """An analysis needs only totals, so several sites always add up under masks."""
+        return sum(spec_of(site).trains for site in self.sites) > 1
+
     def _analyze(
         self, analyze: Callable[..., Result], min_count: int, method: str, **asked: Any
     ) -> Result:
-        """Only totals are needed, so several sites always add up under masks."""
         from orchestrator.describe.queries import analysis_of
 
-        analysis, several = (
-            analysis_of(method, **asked),
-            sum(spec_of(s).trains for s in self.sites) > 1,
-        )
-        with self._temporary_session(Training(), several) as session:
+        analysis = analysis_of(method, **asked)
+        with self._temporary_session(Training(), self._has_several) as session:
             return analyze(session, analysis, min_count)
 
     def _temporary_session(

@@ -1,7 +1,7 @@
 """Opening a client's data, and keeping it open while the worker lives."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property
@@ -29,7 +29,7 @@ from endpoint_functions.data.sources.fields import RawData
 from endpoint_functions.data.sources.fingerprint import fingerprint
 from endpoint_functions.data.sources.names import normalize_name
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.splits.holdout import Parts, set_aside
+from endpoint_functions.data.splits.holdout import Mask, Parts, set_aside
 from endpoint_functions.data.splits.keys import Keys, sample_keys
 from endpoint_functions.data.splits.schemes import divide
 from endpoint_functions.data.splits.split import Split
@@ -275,22 +275,36 @@ def group_column(data: Data) -> str:
     return normalize_name(group)
 
 
-def load_to_measure(
-    data: Data, schema: Json, objective: Objective, device: torch.device, part: str
-) -> list[Samples]:
-    """A client's "test" or "validation" samples, or "all" that it has, without augmentation."""
+def rows_in(data: Data, objective: Objective, part: str) -> list[tuple[RawData, Rows]]:
+    """A client's "train", "validation" or "test" rows, or "all" that it has, by their source."""
     source = opened(data, objective)
+    if part != "all":
+        return [
+            (source.test if part == "test" else source.train, getattr(source.parts(data), part))
+        ]
+    if source.test is source.train:
+        return [(source.train, np.sort(np.concatenate(source.parts(data))))]
+    return list(zip((source.train, source.test), source.all_rows(data), strict=True))
+
+
+def load_to_measure(
+    data: Data,
+    schema: Json,
+    objective: Objective,
+    device: torch.device,
+    part: str,
+    chosen: Sequence[Mask] = (),
+) -> list[Samples]:
+    """The samples of `rows_in`, or those `chosen` of them, without augmentation."""
+    source, found = opened(data, objective), []
     _, plain, test = source.samplers(schema, device)
-    rows = source.parts(data)
-    if part == "all" and source.test is source.train:
-        chosen = [(plain, np.sort(np.concatenate(rows)))]
-    else:
-        chosen = {
-            "test": [(test, rows.test)],
-            "validation": [(plain, rows.validation)],
-            "all": [(plain, source.all_rows(data)[0]), (test, rows.test)],
-        }[part]
-    return [_samples(data, source, sampler, own, schema, device) for sampler, own in chosen]
+    for number, (raw, rows) in enumerate(rows_in(data, objective, part)):
+        sampler, own = (
+            plain if raw is source.train else test,
+            rows[chosen[number]] if chosen else rows,
+        )
+        found.append(_samples(data, source, sampler, own, schema, device))
+    return found
 
 
 def load_test(data: Data, schema: Json, objective: Objective, device: torch.device) -> Samples:

@@ -23,7 +23,7 @@ from endpoint_functions.common.values import from_json
 from endpoint_functions.common.weights import unwrap
 from endpoint_functions.data import Data
 from endpoint_functions.data.description import recipe_of, with_rules, with_seeds
-from endpoint_functions.data.loading import groups_of, opened
+from endpoint_functions.data.loading import groups_of, opened, rows_in
 from endpoint_functions.data.tables.encoders import category_name, has_near_twins
 from endpoint_functions.data.targets.encoders import ClassEncoder
 from endpoint_functions.job import description
@@ -121,14 +121,7 @@ def module_of(model: Any, seed: int) -> nn.Module:
 
 def patients_in(data: Data, objective: Objective, part: str) -> NDArray[np.int64]:
     """A number for the patient of each sample of a part, in the order in which they are loaded."""
-    source, group = opened(data, objective), recipe_of(data).group
-    if part != "all":
-        raw = source.test if part == "test" else source.train
-        chosen = [(raw, getattr(source.parts(data), part))]
-    elif source.test is source.train:
-        chosen = [(source.train, np.sort(np.concatenate(source.parts(data))))]
-    else:
-        chosen = list(zip((source.train, source.test), source.all_rows(data), strict=True))
+    chosen, group = rows_in(data, objective, part), recipe_of(data).group
     if not group:
         return np.arange(sum(len(rows) for _, rows in chosen))
     names = [

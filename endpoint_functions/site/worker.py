@@ -5,7 +5,7 @@ That memory is only a cache: everything in it can be read again from the workspa
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -30,6 +30,7 @@ from endpoint_functions.common.process import worker_number
 from endpoint_functions.data.loading import groups_of, load_to_measure, opened, source_key
 from endpoint_functions.data.samples import OnDemand
 from endpoint_functions.data.sources.fingerprint import differ
+from endpoint_functions.data.splits.holdout import Mask
 from endpoint_functions.data.splits.pool import pooled
 from endpoint_functions.data.survey.schema import has_rows
 from endpoint_functions.job.description import read_job, read_site
@@ -212,14 +213,16 @@ class Worker:
         assert self.accountant is not None
         return self.accountant.secret()
 
-    def samples_to_measure(self, client: int, part: str) -> list[data.Samples]:
+    def samples_to_measure(
+        self, client: int, part: str, chosen: Sequence[Mask] = ()
+    ) -> list[data.Samples]:
         own = self.site.clients[client - self.site.first_client]
         if not has_rows(own, self.site.objective):
             return []
         self._check_unchanged(own)
         if not self._may_measure(part):
             return []
-        return load_to_measure(own, self.job.schema, self.site.objective, self.device, part)
+        return load_to_measure(own, self.job.schema, self.site.objective, self.device, part, chosen)
 
     def _may_measure(self, part: str) -> bool:
         return self.workspace.policy is None or self.workspace.policy.profile.samples_in(part) > 0

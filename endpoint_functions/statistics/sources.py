@@ -27,6 +27,7 @@ from endpoint_functions.objectives import Objective
 from endpoint_functions.statistics.columns import Column, ColumnStore, Floats
 from endpoint_functions.statistics.measures import add_samples
 from endpoint_functions.statistics.small_cells import figures_of, moments_of, tally_of
+from endpoint_functions.statistics.variables import named_by
 
 
 @contextmanager
@@ -177,6 +178,15 @@ def frame_of(clients: Sequence[Data], objective: Objective) -> Any:
         rows = slice(None) if _is_whole(parts) else _held_in_sequence(parts, objective)
         frames.append(whole.iloc[rows, kept])
     return pandas.concat(frames, ignore_index=True)
+
+
+def whole_column(data: Data, objective: Objective, name: str) -> Column:
+    """As text, for all rows of a source and then of its test split, even if it is ignored."""
+    request, streams = _streams(data, objective)
+    with closing(ColumnStore()) as store:
+        for size, block in (own for stream in streams for own in blocks(stream, request, {name})):
+            store.add(size, {name: block[name]}, named_by(recipe_of(data), "categorical"))
+        return store.aligned(name)
 
 
 def _held_in_sequence(parts: Sequence[Data], objective: Objective) -> Rows:

@@ -44,16 +44,26 @@ class FollowUp:
     def _grid(self, group: str) -> list[float]:
         own = self._groups.codes == self._groups.names.index(group)
         times, events = np.sort(self._times[own]), np.sort(self._times[own & (self._events > 0)])
-        # No time is one patient's, and none has only a few patients left after it.
-        latest = times[-self._min_count]
-        latest = latest if latest == times[-1] else np.nextafter(latest, 0)
-        least, grid, passed = max(self._min_count, math.ceil(len(events) / MOST_TIMES)), [], 0
-        while passed + least <= len(events) and (earliest := events[passed + least - 1]) <= latest:
-            stop = passed + least + max(1, self._min_count - 2)
-            last = min(events[stop - 1], latest) if stop <= len(events) else latest
-            grid.append(roundest(np.nextafter(earliest, -1), last, 0) or float(earliest))
-            passed = int(events.searchsorted(grid[-1], "right"))
-        return grid
+        least = max(self._min_count, math.ceil(len(events) / MOST_TIMES))
+        if len(events) < least:
+            return []
+
+        def cuts(start: float, stop: float, inside: Floats) -> list[float]:
+            """Roundest first, so that groups come to share times, and none is one patient's."""
+            if len(inside) < 2 * least:
+                return []
+            earliest, latest = np.nextafter([inside[least - 1], inside[-least]], 0)
+            if not (cut := roundest(earliest, latest, (stop - start) / 10)):
+                return []
+            before, after = np.split(inside, [inside.searchsorted(cut, "right")])
+            return [*cuts(start, cut, before), cut, *cuts(cut, stop, after)]
+
+        # It ends where many end together, or else while enough are left.
+        latest = min(np.nextafter(times[-self._min_count], 0), 1.25 * events[-1])
+        end = roundest(max(np.nextafter(events[least - 1], 0), 0.8 * latest), latest, latest / 20)
+        if self._min_count <= (times == times[-1]).sum() and times[-1] <= 1.25 * events[-1]:
+            end = float(times[-1])
+        return [*cuts(0, end, events[events <= end]), end] if end else []
 
     def sums(self, grids: Mapping[str, Sequence[float]]) -> dict[str, Floats]:
         """For each group by its number, a life table. A group that nobody has named is dropped."""

@@ -108,6 +108,15 @@ def categories_of(column: Column) -> Categorical | None:
     return Categorical.of(texts).take(codes)
 
 
+def categories_with_gaps(column: Column) -> Categorical:
+    """A missing value has the code -1."""
+    known, codes = ~np.isnan(column.values), np.full(len(column.values), -1)
+    if (found := categories_of(replace(column, values=column.values[known]))) is None:
+        raise RefusalError(f"its column has over {FEW_CATEGORIES} values, and makes no groups")
+    codes[known] = found.codes
+    return Categorical(codes, found.names)
+
+
 def joined(spellings: Iterable[Sequence[str]]) -> list[str]:
     """All sites' categories in order, each as the first to have it spells it."""
     lists = list(spellings)

@@ -146,7 +146,7 @@ class Study(Closed, frozen=True):
             raise ValueError("what calls return would have no noise. Leave them out")
         if self.analyses and self.privacy:
             raise ValueError(NOT_PRIVATE)
-        if self.others and any(one.method != "evaluate" for one in self.analyses):
+        if self.others and self.analyses:
             raise ValueError(f"an analysis needs a secure sum, and {self.others[0]!r} is open")
         if self.privacy and self.privacy.get("epsilon") is None:
             raise ValueError("privacy needs epsilon, which is the budget that a site enforces")

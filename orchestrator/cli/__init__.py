@@ -7,7 +7,7 @@ import typer
 
 from orchestrator.cli import data, endpoint, study
 from orchestrator.cli.clean import clean
-from orchestrator.cli.describe import describe, regress, survival
+from orchestrator.cli.describe import describe, evaluate, regress, survival
 from orchestrator.cli.failures import reporting_failures
 from orchestrator.cli.hand_over import export, predict
 from orchestrator.cli.login import login
@@ -22,7 +22,7 @@ app = typer.Typer(
 )
 for command in (
     *(run, describe, regress, survival, check, status, resume),
-    *(report, predict, export, clean, login),
+    *(report, evaluate, predict, export, clean, login),
 ):
     app.command()(command)
 app.add_typer(data.app, name="data")

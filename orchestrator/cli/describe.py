@@ -1,4 +1,4 @@
-"""`fedspan describe`, `fedspan regress` and `fedspan survival`."""
+"""`fedspan describe`, `regress`, `survival` and `evaluate`."""
 
 import json
 from collections.abc import Sequence
@@ -75,6 +75,33 @@ def survival(
     _analyze("survival", flags, {"by": by}, min_count, save or [], as_json)
 
 
+def evaluate(
+    run: options.Folder,
+    file: options.Edited = None,
+    by: By = None,
+    on: Annotated[str, typer.Option(help="test, validation or all.")] = "test",
+    model: options.OwnModel = None,
+    save: Save = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a run's model at its sites for each group. Without --by, as the file names them."""
+    cap_threads()
+    from orchestrator.cli.hand_over import load_run
+    from orchestrator.cli.invocation import Invocation
+    from orchestrator.experiment.schema import parse
+
+    folder, files = run.expanduser().absolute(), _checked(save or [])
+    invocation, trained = Invocation.resumed(folder, file, None, []), load_run(folder, model)
+    if not (columns := [by] if by else [own.by for own in parse(invocation.table).evaluate]):
+        raise FedspanError("name the column that makes the groups, as with --by sex")
+    with invocation.opened() as (federation, config):
+        asked = {"objective": config.objective, "secure_sum": config.secure_sum, "on": on}
+        for number, column in enumerate(columns, 1):
+            found = federation.evaluate(trained, by=column, training=config.training, **asked)
+            typer.echo(json.dumps(found) if as_json else "\n" * (number > 1) + str(found["groups"]))
+            _save(found["groups"], files, f"-{number}" * (len(columns) > 1))
+
+
 def _analyze(
     method: str,
     flags: options.Flags,
@@ -88,7 +115,7 @@ def _analyze(
     from orchestrator.cli.invocation import Invocation
     from orchestrator.experiment.schema import parse
 
-    invocation, files = Invocation.of(flags), checked_files(files)
+    invocation, files = Invocation.of(flags), _checked(files)
     with invocation.opened() as (federation, config):
         named = [own.model_dump() for own in getattr(parse(invocation.table), method)] or [{}]
         if given := {name: value for name, value in given.items() if value is not None}:
@@ -103,10 +130,10 @@ def _analyze(
             found = getattr(federation, method)(**arguments, **more)
             fields = {key: getattr(found, key) for key in _FIELDS if hasattr(found, key)}
             typer.echo(json.dumps(fields) if as_json else "\n" * (number > 1) + str(found))
-            save_as(found, files, f"-{number}" * (len(named) > 1))
+            _save(found, files, f"-{number}" * (len(named) > 1))
 
 
-def checked_files(files: Sequence[Path]) -> list[Path]:
+def _checked(files: Sequence[Path]) -> list[Path]:
     """Before any site is asked."""
     for file in files:
         if file.suffix.lower() not in _TABLES + _FIGURES or not file.expanduser().parent.is_dir():
@@ -115,7 +142,7 @@ def checked_files(files: Sequence[Path]) -> list[Path]:
     return [file.expanduser().absolute() for file in files]
 
 
-def save_as(found: Any, files: Sequence[Path], suffix: str) -> None:
+def _save(found: Any, files: Sequence[Path], suffix: str) -> None:
     for file in (file.with_stem(file.stem + suffix) for file in files):
         if file.suffix.lower() in _TABLES:
             found.save(file)

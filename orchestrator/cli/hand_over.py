@@ -35,7 +35,7 @@ def predict(
         assign(given, assignment)
     out = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints is no part of it
-        write_csv(iter_predictions(_load(run, model), data_of(source, given), client), out)
+        write_csv(iter_predictions(load_run(run, model), data_of(source, given), client), out)
 
 
 def export(
@@ -46,11 +46,11 @@ def export(
 ) -> None:
     """Write a run's model, its preprocessing and a card, for someone without fedspan."""
     cap_threads()
-    written = _load(run, model).export(folder, client=client)
+    written = load_run(run, model).export(folder, client=client)
     typer.echo(f"The model is in {written}. Its README.md says how to call it")
 
 
-def _load(folder: Path, model: str | None) -> "Run":
+def load_run(folder: Path, model: str | None) -> "Run":
     """A model of the user's own is built as the run's experiment built it, unless one is named."""
     from endpoint_functions.common.errors import FedspanError
     from orchestrator.experiment.building import model_of

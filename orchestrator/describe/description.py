@@ -27,6 +27,8 @@ class Description(Table):
     deviation and quantiles can be from the true ones. `warnings` name what differs between sites.
     """
 
+    _RANGES = True
+
     def __init__(self, sites: Mapping[str, SiteFigures], pool: SiteFigures | None = None) -> None:
         """With the `pool` of a secure sum, the sites' own figures are only outlines."""
         known = {"all sites together": pool} if pool else sites
@@ -78,7 +80,7 @@ class Description(Table):
         sizes = [*(self._samples[site] for site in sites), total(self._samples.values())]
         lines = [Line("samples", [Cell(written(size)) for size in sizes], starts_block=True)]
         for column in self._columns[:MOST_COLUMNS_SHOWN]:
-            lines += lines_of(column, sites)
+            lines += lines_of(column, sites, self._RANGES)
         return [*(self._short[site] for site in sites), "pooled"], lines
 
     def _small_print(self) -> list[str]:

@@ -13,6 +13,7 @@ from endpoint_functions.statistics.figures import SiteFigures
 from orchestrator.describe.description import Description
 from orchestrator.describe.summary import ColumnAtSites, Summary
 from orchestrator.describe.table import WITHHELD
+from orchestrator.support.formatting import listed
 from orchestrator.views.table import Table
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class ByGroup(Description):
     """The groups stand where sites would. Their total follows from what is shown of each."""
 
     __repr__, _repr_html_ = Table.__repr__, Table._repr_html_
+    _RANGES = False
 
     def __init__(self, by: str, groups: Mapping[str, SiteFigures], notes: Sequence[str]) -> None:
         super().__init__(
@@ -38,6 +40,15 @@ class ByGroup(Description):
         for row in self:
             row["smd"] = None if row["group"] else self._differences[row["column"]]
         mean = ", as a mean over all pairs of groups" if len(groups) > 2 else ""
+        doubts = dict.fromkeys(self._differences, 0.0)
+        for column in (own for own in self._columns if not own.pooled.has_categories):
+            for own in (*column.sites.values(), column.pooled):
+                errors = (
+                    one.error for share, one in own.quantiles.items() if one and 0.1 < share < 0.9
+                )
+                doubts[column.name] = max([doubts[column.name], *errors])
+        within = listed([f"{doubt:.2g} for {name}" for name, doubt in doubts.items() if doubt])
+        self._notes[1:2] = [f"Medians and quartiles may be off by up to {within}."] * bool(within)
         self._notes += [
             f"SMD is the absolute standardized difference{mean}.",
             f"Rows whose {by} is missing or rare are left out.",

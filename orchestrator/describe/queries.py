@@ -10,7 +10,7 @@ from endpoint_functions.common.errors import BadReplyError, FedspanError, sugges
 from endpoint_functions.data.sources.names import as_written, normalize_name
 from endpoint_functions.data.survey.disclosure import FEWEST_SAMPLES
 from endpoint_functions.entries.analyses import assembled
-from endpoint_functions.objectives import as_objective
+from endpoint_functions.objectives import Objective, as_objective
 from endpoint_functions.statistics.figures import SiteFigures
 from endpoint_functions.study.analyses import Analysis, Family
 from endpoint_functions.wire import results
@@ -88,11 +88,15 @@ def describe_groups(session: Session, analysis: Analysis, min_count: int) -> Des
     found, by = question.ask("compare"), normalize_name(analysis.by or "")
     groups = {g: own for g, own in found[0].entries["groups"].items() if own.samples.least}
     if not groups:
-        raise FedspanError(
-            f"by needs a column with a few values that many patients share, and {by!r} has none. "
-            "List it in Data(categorical=[...]), or make classes of it with Data(prepare=...)"
-        )
+        raise no_groups(by)
     return ByGroup(by, groups, sitting_out(question.left_out({})))
+
+
+def no_groups(by: str) -> FedspanError:
+    return FedspanError(
+        f"by needs a column with a few values that many patients share, and {by!r} has none. List "
+        "it in Data(categorical=[...]), or make classes of it with Data(prepare=...)"
+    )
 
 
 def analysis_of(method: str, **given: Any) -> Analysis:
@@ -129,10 +133,10 @@ class Question:
         arguments = {"analysis": self._analysis.model_dump(), "min_count": self.min_count}
         return Task(kind=kind, arguments=arguments | more, deadline=TWELVE_HOURS)
 
-    def ask(self, kind: str) -> list[Totals]:
+    def ask(self, kind: str, objective: Objective | None = None) -> list[Totals]:
         """The session's first task."""
         for site in self.sites:
-            install_setup(self._session, site, None)
+            install_setup(self._session, site, objective)
         return _totals(self._session, self.sites, self.task(kind), self.failed)
 
     def left_out(self, reasons: Mapping[SiteSession, str]) -> dict[str, str]:

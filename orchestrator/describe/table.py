@@ -33,7 +33,8 @@ class Line:
     """The ends of the axis, in a line of histograms."""
 
 
-def lines_of(column: ColumnAtSites, sites: Sequence[str]) -> Iterator[Line]:
+def lines_of(column: ColumnAtSites, sites: Sequence[str], ranges: bool = True) -> Iterator[Line]:
+    """Without `ranges`, a quantile is given as its best estimate."""
     pooled = column.pooled
     summaries = [*(column.sites[site] for site in sites), pooled]
     absent = [Cell("no such column" if site in column.lacking else "") for site in sites]
@@ -41,7 +42,7 @@ def lines_of(column: ColumnAtSites, sites: Sequence[str]) -> Iterator[Line]:
     if pooled.has_categories:
         yield from _categories(summaries)
     elif "numbers" in pooled.kinds:
-        yield from _numbers(summaries)
+        yield from _numbers(summaries, ranges)
     else:
         yield Line("values", [_count(own.count, own.count, own.missing) for own in summaries])
     if pooled.missing != NONE:
@@ -75,10 +76,11 @@ def _count(count: Bounds, *whole: Bounds) -> Cell:
     return Cell(f"{written(count)} ({share:.0%})", share)
 
 
-def _numbers(summaries: Sequence[Summary]) -> Iterator[Line]:
+def _numbers(summaries: Sequence[Summary], ranges: bool) -> Iterator[Line]:
     means, medians = [], []
     for own in summaries:
         quartiles = [own.quantiles[share] for share in (0.5, 0.25, 0.75)]
+        quartiles = [one and (one if ranges else Estimate(one.value, 0)) for one in quartiles]
         means.append(_estimates("{} ({})", [own.mean, own.std], own))
         medians.append(_estimates("{} [{}, {}]", quartiles, own))
     yield Line("mean (SD)", means)

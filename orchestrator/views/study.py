@@ -255,7 +255,7 @@ def _protection(study: Study) -> Iterator[str]:
         small = f", and no count below {study.min_count} is reported" if study.min_count > 1 else ""
         yield f"Every step covers at least {study.min_samples} patients{small}."
     count = sum(site.role == "train" for site in study.sites)
-    is_pooled = count > 1 and any(one.method != "evaluate" for one in study.analyses)
+    is_pooled = count > 1 and bool(study.analyses)
     masked = ["updates", "metrics"] * (study.secure_sum and study.has_model)
     if masked := masked + ["the analyses' sums"] * is_pooled:
         yield (

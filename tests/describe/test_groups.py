@@ -1,4 +1,4 @@
-"""`describe(by=)`, and `call` on a site's table."""
+"""`describe(by=)`, `evaluate(by=)`, and `call` on a site's table."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
-from orchestrator import Federation, FedspanError
+from orchestrator import Data, Federation, FedspanError
 from tests.describe.patients import federation, patients, pooled, replies, saved, watched
 from tests.helpers import site
 
@@ -60,6 +61,35 @@ def test_a_small_cell_of_a_group_follows_from_nothing_that_is_shown(frames):
 def test_a_column_that_makes_no_groups_is_named(frames, sites, by, message):
     with pytest.raises(FedspanError, match=message):
         federation(frames[:sites]).describe(by=by)
+
+
+@pytest.mark.parametrize("on", ["test", "all"])
+def test_metrics_by_a_column_that_the_model_ignores_and_a_site_lacks_a_value_of(frames, on):
+    frames = [own[["age", "sex", "pain", "ill"]] for own in frames[:2]]
+    frames[1] = frames[1][frames[1].pain != "mild"].assign(pain=lambda own: own.pain.str.upper())
+    frames[0] = frames[0].assign(pain=frames[0].pain.mask(frames[0].index % 50 == 0))
+    sites, held = [], [own[80:] for own in frames]
+    for number, own in enumerate(frames):
+        own[:80].to_csv(f"train{number}.csv", index=False)
+        held[number].to_csv(f"test{number}.csv", index=False)
+        data = Data(f"train{number}.csv", test=f"test{number}.csv", label="ill", ignore=["pain"])
+        sites.append(site(f"s{number}", data.split(2)))
+    together = Federation(sites)
+    run = together.train("logistic", rounds=1)
+    found, rows = together.evaluate(run, by="pain", on=on), pooled(held if on == "test" else frames)
+    chances = [one["probabilities"]["yes"] for one in run.predict(rows[["age", "sex"]])]
+    rows = rows.assign(chance=chances, ill=rows.ill == "yes", pain=rows.pain.str.lower())
+    assert list(found["groups"]) == ["mild", "none", "Very bad"] and len(found["sites"]) == 2
+    for name, metrics in found["groups"].items():
+        own = rows[rows.pain == name.lower()]
+        assert metrics["test_samples"] == len(own)
+        assert metrics["test_accuracy"] == pytest.approx(((own.chance > 0.5) == own.ill).mean())
+        low, high = metrics["test_auroc_interval"]
+        exact = roc_auc_score(own.ill, own.chance)
+        assert low < exact < high and metrics["test_auroc"] == pytest.approx(exact, abs=0.005)
+    found["groups"].save("groups.md")
+    assert f"({low:.2f} to {high:.2f})" in Path("groups.md").read_text()
+    found["groups"].plot().savefig("groups.png")
 
 
 def test_a_function_gets_the_prepared_rows_that_its_site_has(frames):

@@ -38,7 +38,8 @@ def test_curves_are_close_and_the_log_rank_test_is_exact(frames):
         own = rows[rows.pain == group]
         exact = KaplanMeierFitter().fit(own.days, own.died, timeline=curve.time)
         expected = np.c_[exact.survival_function_, exact.confidence_interval_]
-        np.testing.assert_allclose(curve[["survival", "low", "high"]], expected, atol=0.01)
+        errors = np.abs(curve[["survival", "low", "high"]].to_numpy() - expected)
+        assert (errors <= np.diff(expected[:, 1:]) / 10).all()  # of the band's width
         assert len(curve) > 10 and not set(curve.time[1:]) & set(own.days[own.days % 1 > 0])
         assert_hides_small_counts(curve, own.days, own.died)
     outline, summed = replies(executors[0])

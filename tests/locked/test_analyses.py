@@ -88,6 +88,20 @@ def test_survival_with_gaps_from_the_command(clinics):
     assert pd.read_csv("cox-2.csv").term.tolist() == ["sex=Male"]
 
 
+def test_an_evaluation_by_group_leaves_no_few_patients_over(clinics):
+    rows = pd.read_csv(clinics[0].data)
+    rows.assign(pain=rows.pain.mask(rows.index < 2)).to_csv(clinics[0].data, index=False)
+    agree_on(clinics, 'model = "logistic"\nrounds = 1\nevaluate = { by = "pain" }')
+    fedspan("run", "heart.toml", "--out", "run")
+    found = json.loads(fedspan("evaluate", "run", "--on", "all", "--json", "--save", "groups.png"))
+    sizes = {name: own["test_samples"] for name, own in found["groups"].items()}
+    north, expected = rows[2:].pain.value_counts(), pool(clinics).pain.value_counts().to_dict()
+    expected[north.idxmin()] -= north.min()  # or the total less the groups would be those two
+    assert sizes == expected
+    with pytest.raises(FedspanError, match="does not include an evaluation of the model for each"):
+        fedspan("evaluate", "run", "--by", "disease")
+
+
 def test_a_function_is_summed_in_a_study_with_a_secure_sum(clinics):
     write("sums.py", "def ages(frame):\n    return frame.age.sum()\n")
     agree_on(clinics, 'secure_sum = true\nstudy = { calls = ["sums.py:ages"] }')

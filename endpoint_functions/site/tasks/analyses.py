@@ -70,7 +70,7 @@ def describe_groups(worker: Worker, share: int) -> None:
 
 
 def name_groups(worker: Worker, share: int) -> None:
-    asked = Arguments(**worker.task.arguments)
+    asked = _admitted(worker, Arguments)
     by = normalize_name(asked.analysis.by or "")
     rows = Variables(_table(worker, also=by), [by])
     worker.reply.entries["names"] = rows.nameable(by, rows.categories(by), asked.min_count)
@@ -102,12 +102,17 @@ def _min_patients(worker: Worker) -> int:
     return policy.approved.study.min_samples if policy else 0
 
 
+def check_pooled(worker: Worker) -> None:
+    policy, site = worker.workspace.policy, worker.site
+    if policy and (not site.trains or (len(policy.peers) > 1 and not site.secure_sum)):
+        raise RefusalError("it takes part in an analysis only with all the sites that train")
+
+
 def _admitted(worker: Worker, shape: type[Arguments]) -> Any:
     """The arguments. A locked site counts its answers, as each at other numbers tells more."""
     asked = shape(**worker.task.arguments)
     if policy := worker.workspace.policy:
-        if not worker.site.trains or (len(policy.peers) > 1 and not worker.site.secure_sum):
-            raise RefusalError("it takes part in an analysis only with all the sites that train")
+        check_pooled(worker)
         name = sha256_of([policy.approved.study.code, asked.analysis.model_dump()])
         with (policy.records / f"answers-{name}").open("ab", buffering=0) as tally:
             tally.write(b".")

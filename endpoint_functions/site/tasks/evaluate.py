@@ -2,28 +2,36 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.data import Samples
+from endpoint_functions.data.loading import opened, rows_in, source_key
+from endpoint_functions.data.sources.names import normalize_name
+from endpoint_functions.data.splits.holdout import Mask
 from endpoint_functions.entries.sums import Measured
 from endpoint_functions.job.approved import patients_in
 from endpoint_functions.learners import Learner
 from endpoint_functions.objectives.whole_client import metrics_of
 from endpoint_functions.site.kind import ANY_UNIT, Kind
+from endpoint_functions.site.tasks.analyses import check_pooled
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.statistics.variables import categories_with_gaps, place_among
+from endpoint_functions.study.analyses import Analysis
 from endpoint_functions.study.profile import Profile
-from endpoint_functions.study.terms import Closed
+from endpoint_functions.study.terms import Closed, Study
 from endpoint_functions.train.batched.choice import pooled_training
 from endpoint_functions.train.client import Client
 from endpoint_functions.train.measure import Counts, add_counts, measure
 from endpoint_functions.train.private.choice import client_for
 from endpoint_functions.train.private.evaluation import as_counts, exact_table
-from endpoint_functions.wire.messages import Assignment
+from endpoint_functions.wire.messages import Assignment, Json
 from endpoint_functions.wire.replies import ClientResult
 
 MOST_CLIENTS_LISTED = 1000
@@ -41,6 +49,8 @@ class Arguments(Closed, frozen=True):
     """A private locked site spends one of so many parts of its held-out patients' budget."""
     with_table: bool = False
     """An open site adds the table that such a site sends, so that the two can be pooled."""
+    group: Annotated[list[str], Field(min_length=2, max_length=2)] | None = None
+    """A column and one of its values. Only the samples that have it count."""
 
 
 def evaluate(worker: Worker, share: int) -> None:
@@ -48,7 +58,9 @@ def evaluate(worker: Worker, share: int) -> None:
         worker.replica.arrange(channels_last=False)
     assignments, arguments = worker.task.shares[share], worker.task.arguments
     listed = len(worker.task.clients) <= MOST_CLIENTS_LISTED and not arguments.get("totals_only")
-    is_plain = not (listed or worker.workspace.policy or arguments.get("with_table"))
+    is_plain = not (
+        listed or worker.workspace.policy or arguments.get("with_table") or arguments.get("group")
+    )
     total = _in_one_pass(worker, assignments) if is_plain else None
     if total is None:
         total = _client_by_client(worker, assignments, listed=listed)
@@ -82,10 +94,39 @@ def _of_client(worker: Worker, client: Client) -> ByPrefix:
         policy.count_evaluation()
     measured: ByPrefix = {}
     for prefix, part in asked.parts.items():
-        measured[prefix] = _measure(worker, client, worker.samples_to_measure(client.index, part))
+        chosen = _in_group(worker, client.index, part, *asked.group) if asked.group else ()
+        samples = filter(len, worker.samples_to_measure(client.index, part, chosen))
+        measured[prefix] = _measure(worker, client, samples)
         if asked.with_table and measured[prefix]:
             measured[prefix] |= as_counts(worker.objective, _table(worker, client, part), None)
     return measured
+
+
+def _in_group(worker: Worker, client: int, part: str, by: str, value: str) -> list[Mask]:
+    """At a locked site, no group is a few patients, and nor is the rest beside all the groups."""
+    from endpoint_functions.statistics.sources import whole_column  # slow to import
+
+    own, objective = worker.site.clients[client - worker.site.first_client], worker.site.objective
+    read = partial(whole_column, own, objective, normalize_name(by))
+    found = worker.remembered((by, source_key(own)), lambda: categories_with_gaps(read()))
+    train, parts = opened(own, objective).train, rows_in(own, objective, part)
+    codes = [found.codes[rows if raw is train else rows + len(train)] for raw, rows in parts]
+    wanted = place_among(found.names, value)
+    if policy := worker.workspace.policy:
+        check_pooled(worker)
+        least, whose = policy.profile.min_count, patients_in(own, objective, part)
+        every = np.concatenate(codes)
+        sizes = {code: len(np.unique(whose[every == code])) for code in range(len(found.names))}
+        shown = sorted((code for code in sizes if sizes[code] >= least), key=sizes.__getitem__)
+        is_rest_small = 0 < len(np.unique(whose[~np.isin(every, shown)])) < least
+        wanted = wanted if wanted in shown[is_rest_small:] else -1
+    return [(own == wanted) & (own >= 0) for own in codes]
+
+
+def _under_study(arguments: Json, study: Study) -> Json:
+    if group := arguments.get("group"):
+        study.check_names(Analysis(method="evaluate", by=group[0]))
+    return arguments
 
 
 def _noised(worker: Worker, client: Client, asked: Arguments, profile: Profile) -> ByPrefix:
@@ -175,5 +216,6 @@ KINDS = [
         private_by=ANY_UNIT,
         in_secure_sum=True,
         in_study=lambda study: study.has_model,
+        under_study=_under_study,
     )
 ]

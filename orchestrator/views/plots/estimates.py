@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import cycle, groupby
 
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from orchestrator.support.formatting import Row, printable
 from orchestrator.views.plots import canvas
@@ -57,6 +57,7 @@ def survival_curves(rows: Sequence[Row], time: str, by: str | None, notes: Seque
     plot = Plot(figsize=(_WIDTH, 4.2 + below), layout="constrained")
     axes, table = plot.subplots(2, sharex=True, height_ratios=[3.5, below])
     end, legend = max(row["time"] for row in rows) or 1, []
+    ticks = [at for at in MaxNLocator(7, steps=[1, 5, 10]).tick_values(0, end) if 0 <= at <= end]
     for place, ((group, own), colour) in enumerate(zip(groups.items(), cycle(PALETTE))):
         keys = ("time", "survival", "low", "high")
         times, shares, lows, highs = ([row[key] for row in [*own, own[-1]]] for key in keys)
@@ -64,13 +65,13 @@ def survival_curves(rows: Sequence[Row], time: str, by: str | None, notes: Seque
         axes.fill_between(times, lows, highs, step="post", color=colour, alpha=0.18, linewidth=0)
         (line,) = axes.step(times, shares, where="post", color=colour, linewidth=1.6)
         legend.append((line, f"{by} = {group}"))
-        free_from = 0.0
-        for row in (row for row in own if row["at_risk"] is not None):
-            if row["time"] >= free_from:
-                text = f"{row['at_risk']:,}"
-                table.text(row["time"], place, text, ha="center", va="center", fontsize=9)
-                free_from = row["time"] + end * max(0.08, 0.018 * len(text))
-    axes.set(ylim=(0, 1.02), xlim=(-0.04 * end, 1.04 * end), ylabel="Survival")
+        known = {row["time"]: row["at_risk"] for row in own if row["at_risk"] is not None}
+        shown: list[float] = []
+        for moment in sorted(known, key=lambda moment: moment not in ticks):
+            if all(abs(moment - other) > 0.75 * ticks[1] for other in shown):
+                shown.append(moment)
+                table.text(moment, place, f"{known[moment]:,}", ha="center", va="center", size=9)
+    axes.set(ylim=(0, 1.02), xlim=(-0.04 * end, 1.04 * end), xticks=ticks, ylabel="Survival")
     axes.set_xlabel(printable(time), **AS_TEXT)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=9, labelbottom=True)
