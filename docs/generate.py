@@ -23,6 +23,8 @@ from orchestrator.check import Check
 from orchestrator.cli import app
 from orchestrator.cli.options import Flags
 from orchestrator.describe.description import Description
+from orchestrator.describe.regression import Regression
+from orchestrator.describe.survival import Survival
 from orchestrator.handle import Handle
 from orchestrator.sweep import Sweep
 
@@ -34,10 +36,10 @@ PUBLIC = {
     name: getattr(module, name)
     for module in (orchestrator, algorithms, schedules)
     for name in module.__all__
-} | {kind.__name__: kind for kind in (Check, Description, Handle, Sweep)}
+} | {kind.__name__: kind for kind in (Check, Description, Regression, Survival, Handle, Sweep)}
 # Users are handed these or write a subclass, and call no constructor of ours.
 NOT_BUILT = {"Check", "Client", "Description", "Handle", "Round", "Run", "Setup", "Sweep", "Update"}
-NOT_BUILT |= {"Algorithm", "FedspanError", "Learner", "Objective"}
+NOT_BUILT |= {"Algorithm", "FedspanError", "Learner", "Objective", "Regression", "Survival"}
 
 
 def renewed(page: Path) -> str:

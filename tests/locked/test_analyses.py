@@ -1,20 +1,25 @@
 """A study names each analysis, and its sites answer no other."""
 
 import json
+import re
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 
+import orchestrator
 from endpoint_functions.site.tasks import analyses
 from endpoint_functions.study.file import read_study
 from orchestrator import Federation, FedspanError
 from orchestrator.describe import queries
 from tests.cli.commands import write
 from tests.describe.patients import patients
-from tests.locked.clinics import agree_on, fedspan, write_experiment
+from tests.helpers import site
+from tests.locked.clinics import _own_imports, agree_on, fedspan, write_experiment
+from tests.test_docs import DOCS, blocks
 
 ODDS = 'regress = { family = "logistic", terms = ["age", "pain"] }'
 
@@ -27,6 +32,63 @@ def entries(clinic):
     return {
         name for _, sent in clinic.messages for name in sent.get("reply", {}).get("entries", ())
     }
+
+
+def write_like_the_ucis(path, seed, rows=200):
+    """No header, ? for a gap, and the first hospital's codes with a decimal point."""
+    random = np.random.default_rng(seed)
+    table = random.integers(0, 2, (rows, 14)).astype(float)
+    table[:, [0, 7]] = random.normal([54, 140], [9, 22], (rows, 2)).round()
+    table[:, 2], table[:, 9] = random.integers(1, 5, rows), random.exponential(1, rows).round(1)
+    risk = (table[:, 0] - 54) / 20 + table[:, 1] + (table[:, 2] == 4) + table[:, 9] / 2 - 1.5
+    table[:, 13] = (random.logistic(risk + seed / 3) > 0) * random.integers(1, 5, rows)
+    cells = np.char.mod("%g" if seed else "%.1f", table)
+    cells[:, 3:13][random.random((rows, 10)) < 0.03 * seed] = "?"
+    np.savetxt(path, cells, fmt="%s", delimiter=",")
+    return path
+
+
+def check_the_tutorial(hospitals):
+    """Its lines as they stand on open sites, and then over these locked ones, by their names."""
+    found = [text for _, _, text in blocks(DOCS / "tutorials/hospital-study.md")]
+    start = next(place for place, text in enumerate(found) if text.startswith("def clean"))
+    code, script, experiment, commands = found[start : start + 4]
+    assert len(list(filter(None, (code + script).splitlines()))) <= 15
+    write("heart.py", code)
+    for seed, (name, hospital) in enumerate(hospitals.items()):
+        hospital.data = write_like_the_ucis(Path(f"processed.{name}.data").absolute(), seed)
+        experiment = experiment.replace(f'"{name}", identity = "{name}"', f'"{hospital.address}"')
+    write("paper.toml", re.sub(r".*identity.*\n", "", experiment))
+    fedspan("study", "write", "paper.toml")
+    for hospital in hospitals.values():
+        hospital.approve("paper.study")
+    names, outputs = {}, [Path("table1.md"), Path("odds.md")]
+    with _own_imports(["heart"]), patch.dict(vars(orchestrator), Site=site):
+        exec(re.sub(r"names = .*", f"names = {list(hospitals)}", script), names)
+    rows = pd.concat(
+        names["clean"](pd.read_csv(one.data, names=names["header"], na_values="?")).assign(site=n)
+        for n, one in hospitals.items()
+    )
+    formula = "I(1 * (disease == 'yes')) ~ age + sex + pain + exang + oldpeak + site"
+    exact = smf.logit(formula, rows).fit(disp=0).params
+    assert sorted(row["estimate"] for row in names["odds"]) == pytest.approx(sorted(exact))
+    expected = [path.read_text() for path in outputs]
+    for path in (*outputs, Path("forest.pdf")):
+        path.unlink()
+    with _own_imports(["heart"]), Federation.from_study("paper.study") as names["federation"]:
+        exec("\n".join(script.splitlines()[-4:]), names)
+    assert [path.read_text() for path in outputs] == expected
+    assert Path("forest.pdf").read_bytes().startswith(b"%PDF")
+    for line in commands.splitlines():
+        with _own_imports(["heart"]):
+            fedspan(*line.split()[1:])
+    assert [path.read_text() for path in outputs] == expected
+
+
+@pytest.mark.slow
+def test_the_tutorials_tables_and_forest_plot(open_clinics):
+    names = ["cleveland", "hungarian", "switzerland", "va"]
+    check_the_tutorial(dict(zip(names, open_clinics(30, 30, 30, 30), strict=True)))
 
 
 def test_a_study_of_analyses_alone(clinics):
@@ -63,8 +125,11 @@ def test_the_sites_themselves_hold_to_the_study(clinics, monkeypatch):
         self._analysis = self._analysis.model_copy(update={"terms": ["chol"]})
         return usual(self, kind, **more)
 
-    with monkeypatch.context() as patch, pytest.raises(FedspanError, match="regression on 'chol'"):
-        patch.setattr(queries.Question, "task", asks_for_more)
+    with (
+        monkeypatch.context() as changed,
+        pytest.raises(FedspanError, match="regression on 'chol'"),
+    ):
+        changed.setattr(queries.Question, "task", asks_for_more)
         federation.regress("logistic", ["age", "pain"])
     assert "does not include" in clinics[0].refusals[0]
     with pytest.raises(FedspanError, match="only with all the sites that train"):

@@ -22,6 +22,7 @@ from tests.cli.commands import write
 from tests.helpers import assert_same_bits, train
 from tests.locked.clinics import agree_on, fedspan, write_experiment, write_patients
 from tests.locked.hospitals import SECONDS, Hospital, found_in
+from tests.locked.test_analyses import check_the_tutorial
 from tests.locked.test_gate import WAYS_IN, changed, with_blob
 from tests.locked.test_runs import locked_run, open_run
 from tests.services import Endpoint, wait_for
@@ -117,6 +118,10 @@ def test_the_heart_study_trains_from_the_commands_and_equals_the_open_run(hospit
     first.fedspan("study", "revoke", code, "--endpoint", "cleveland")
     with pytest.raises(FedspanError, match=f"'cleveland'.*revoked study {code}"):
         fedspan("run", "heart.toml")
+
+
+def test_the_tutorials_tables_and_forest_plot(hospitals):
+    check_the_tutorial({one.name: one for one in hospitals})
 
 
 def test_three_sites_train_with_a_secure_sum_and_privacy_and_refuse_a_run_without(hospitals):

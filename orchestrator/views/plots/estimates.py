@@ -60,10 +60,10 @@ def survival_curves(rows: Sequence[Row], time: str, by: str | None, notes: Seque
     ticks = [at for at in MaxNLocator(7, steps=[1, 5, 10]).tick_values(0, end) if 0 <= at <= end]
     for place, ((group, own), colour) in enumerate(zip(groups.items(), cycle(PALETTE))):
         keys = ("time", "survival", "low", "high")
-        times, shares, lows, highs = ([row[key] for row in [*own, own[-1]]] for key in keys)
-        times[-1] += 0.01 * end  # or the last step would have no width
-        axes.fill_between(times, lows, highs, step="post", color=colour, alpha=0.18, linewidth=0)
-        (line,) = axes.step(times, shares, where="post", color=colour, linewidth=1.6)
+        times, shares, lows, highs = ([row[key] for row in own] for key in keys)
+        # A drop at the end of each interval would lift a curve with long ones above the others.
+        axes.fill_between(times, lows, highs, step="mid", color=colour, alpha=0.18, linewidth=0)
+        (line,) = axes.step(times, shares, where="mid", color=colour, linewidth=1.6)
         legend.append((line, f"{by} = {group}"))
         known = {row["time"]: row["at_risk"] for row in own if row["at_risk"] is not None}
         shown: list[float] = []
