@@ -20,7 +20,6 @@ QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 LOOPBACK_ONLY = [
@@ -33,6 +32,8 @@ LOOPBACK_ONLY = [
 class Timing:
     round: float
     """The median of the rounds after the first."""
+    later_round: float
+    """The mean of the later half of the rounds, for work that not every round has."""
     start: float
     """From the start of the process to the end of round 1."""
     memory: int
@@ -52,16 +53,19 @@ def python_of(framework):
     return str(venv / "bin/python")
 
 
-def measure(framework, workload):
-    command = [python_of(framework), "-m", f"benchmarks.speed.with_{framework}", workload]
+def measure(framework, workload, benchmark="speed", processes=None, settings=None):
+    """pfl gets `processes`, or else one for each core."""
+    command = [python_of(framework), "-m", f"benchmarks.{benchmark}.with_{framework}", workload]
     if framework == "pfl":  # what torchrun would do, without its own start-up time
-        cores = len(os.sched_getaffinity(0))
+        cores = processes or len(os.sched_getaffinity(0))
         ranks = " ".join(f'RANK={rank} WORLD_SIZE={cores} "$@" &' for rank in range(cores))
         joined = "TORCHELASTIC_RUN_ID=bench MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
         command = ["sh", "-c", f"export {joined}; {ranks} wait", "sh", *command]
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes for a cloud
-        places = {"HOME": home, "PYTHONPATH": str(ROOT), "FASHION_MNIST": fashion_mnist_folder()}
+        places = {"HOME": home, "PYTHONPATH": str(ROOT), **(settings or {})}
+        if benchmark == "speed":
+            places |= {"FASHION_MNIST": fashion_mnist_folder(), "OMP_NUM_THREADS": "1"}
         started = time.time()
         done = subprocess.run(
             [*LOOPBACK_ONLY, *command],
@@ -76,4 +80,6 @@ def measure(framework, workload):
         raise SystemExit(f"{framework} failed on {workload}:\n{done.stderr[-4000:]}")
     *rounds, last = facts
     seconds = statistics.median(b["time"] - a["time"] for a, b in pairwise(rounds))
-    return Timing(seconds, rounds[0]["time"] - started, rounds[-1]["memory"], last["outcome"])
+    later = rounds[(len(rounds) - 1) // 2 :]
+    mean = (later[-1]["time"] - later[0]["time"]) / (len(later) - 1)
+    return Timing(seconds, mean, rounds[0]["time"] - started, rounds[-1]["memory"], last["outcome"])

@@ -15,13 +15,13 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 
-from benchmarks.speed.work import BATCH, LR, add_constant, chosen, fashion_mnist, report
+from benchmarks.speed.work import add_constant, chosen, report
 
 work = chosen()
 is_first = os.environ["RANK"] == "0"
 np.random.seed(0)
 if work.trains:
-    fashion_mnist("train")
+    work.samples_of(0)
 network = work.build()
 network.loss = lambda images, labels: torch.nn.functional.cross_entropy(network(images), labels)
 network.metrics = lambda *_, **__: {}  # pfl evaluates in its first round, and the others do not
@@ -30,6 +30,7 @@ network.metrics = lambda *_, **__: {}  # pfl evaluates in its first round, and t
 class Reporter(TrainingProcessCallback):
     def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
         if is_first:
+            work.after_round(network, central_iteration + 1)
             report(round=central_iteration + 1)
         return False, Metrics()
 
@@ -58,7 +59,9 @@ FederatedAveraging().run(
     ),
     SimulatedBackend(training_data=users, val_data=None),
     model_class(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), lr=1.0)),
-    NNTrainHyperParams(local_batch_size=BATCH, local_num_epochs=1, local_learning_rate=LR),
+    NNTrainHyperParams(
+        local_batch_size=work.batch, local_num_epochs=1, local_learning_rate=work.lr
+    ),
     NNEvalHyperParams(local_batch_size=None),
     callbacks=[Reporter()],
     send_metrics_to_platform=False,

@@ -31,6 +31,8 @@ class Work:
     """Whether fedspan is given a TensorDataset for each client, and not the files."""
     sites: int = 1
     secure_sum: bool = False
+    batch = BATCH
+    lr = LR
 
     @property
     def trains(self):
@@ -72,6 +74,9 @@ class Work:
                 weight.grad.add_(weight.detach() - anchor, alpha=self.mu)
             optimizer.step()
         return len(labels)
+
+    def after_round(self, model, round):
+        """pfl evaluates in none of these workloads."""
 
     @torch.no_grad()
     def outcome(self, model):

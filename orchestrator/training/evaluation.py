@@ -36,7 +36,7 @@ from orchestrator.training.round import OpenRound
 from orchestrator.transport.site_errors import SiteError, failure_of, with_site_prefix
 
 CPU = torch.device("cpu")
-ALWAYS_LISTED = 100
+ALWAYS_LISTED = 50
 """Up to this many clients of a site get their own metrics at every evaluation."""
 DROWNED = (
     "the evaluation's noise is too large for so few held-out patients, so it gives no metric. That "

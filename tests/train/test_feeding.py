@@ -14,6 +14,7 @@ from torchvision.transforms import InterpolationMode, v2
 from endpoint_functions.data.images import augmentation, jpeg
 from endpoint_functions.data.samples import OnDemand
 from endpoint_functions.train import loaders
+from endpoint_functions.train.private import randomness
 from orchestrator import Data, FedspanError, Training
 from tests.helpers import site, train
 from tests.train.stand_in import act_as_a_gpu
@@ -160,3 +161,18 @@ def test_no_draw_depends_on_the_number_of_loaders(batches_of):
     np.savez("small.npz", x=np.random.randint(256, size=(20, 6, 8), dtype=np.uint8), y=[0, 1] * 10)
     data = Data("small.npz", holdout=0, transform=v2.RandomCrop((6, 8), padding=2))
     torch.testing.assert_close(*(batches_of(data, loader_workers=n)[0] for n in (1, 3)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_device_makes_the_same_noise_of_the_ciphers_words(device, monkeypatch):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    monkeypatch.setattr(randomness, "urandom", bytes)
+    here, there = torch.zeros(200_001), torch.zeros(200_001, device=device)
+    randomness.SecretRandom().add_noise(here, 2.0)
+    act_as_a_gpu(monkeypatch)
+    randomness.SecretRandom().add_noise(there, 2.0)
+    # Blocks of other sizes put the same values in other places. A few round to the next cell.
+    found, due = there.cpu().sort().values, here.sort().values
+    torch.testing.assert_close(found, due, rtol=0, atol=2 / randomness.CELLS)
+    assert (found != due).float().mean() < 0.01 and abs(found.std() - 2) < 0.02

@@ -2,17 +2,21 @@
 
 import math
 from os import urandom
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from endpoint_functions.common.capabilities import capabilities
+
 CELLS = 64
 """A noised value is rounded to this part of the deviation. The last bits of a floating-point sum
 would otherwise tell what the noise was added to (Mironov, 2012)."""
 _BLOCK_WORDS = 1 << 15
 """So few that the work on them stays in the processor's cache."""
+_DEVICE_WORDS = 1 << 22
 _ZEROS = memoryview(bytes(8 * _BLOCK_WORDS))
 
 
@@ -58,31 +62,30 @@ class SecretRandom:
     def add_noise(self, values: Tensor, deviation: float, scale: float = 1.0) -> None:
         """Add Gaussian noise to a flat tensor, and then multiply it by `scale`, in place."""
         cell = deviation / CELLS
-        for block in values.split(2 * _BLOCK_WORDS):
-            noise = self._in_cells(len(block)).to(block)
+        is_on_gpu = capabilities(values.device).graphs
+        for block in values.split(2 * (_DEVICE_WORDS if is_on_gpu else _BLOCK_WORDS)):
+            pairs = (len(block) + 1) // 2
+            both = self._on_device(pairs, values.device) if is_on_gpu else self._on_cpu(pairs)
+            noise = both.view(-1)[: len(block)].to(block)
             torch.mul(noise.add_(block, alpha=1 / cell).round_(), cell * scale, out=block)
 
-    def _in_cells(self, count: int) -> Tensor:
-        """Box and Muller's method. A word gives 40 bits to a radius and 24 to an angle.
+    def _on_cpu(self, pairs: int) -> Tensor:
+        """NumPy takes half of torch's time for these functions, which are much of a small step."""
+        both = self._pairs[: 2 * pairs].reshape(2, pairs)
+        _box_muller(np, self._words(pairs), self._bits[:pairs], self._radii[:pairs], both)
+        return torch.from_numpy(both)
 
-        NumPy takes half of torch's time for these functions, and they are much of a small step.
-        """
-        pairs = (count + 1) // 2
-        words = self._words(pairs)
-        radius, both = self._radii[:pairs], self._pairs[: 2 * pairs].reshape(2, pairs)
-        radius[:] = np.bitwise_and(words, 2**40 - 1, out=self._bits[:pairs])
-        radius += 0.5
-        radius *= 2.0**-40
-        np.log(radius, out=radius)
-        radius *= -2 * CELLS**2
-        np.sqrt(radius, out=radius)
-        angle = both[1]
-        angle[:] = np.right_shift(words, 40, out=words)
-        angle *= 2 * math.pi / 2**24
-        np.cos(angle, out=both[0])
-        np.sin(angle, out=angle)
-        both *= radius
-        return torch.from_numpy(self._pairs[:count])
+    def _on_device(self, pairs: int, device: torch.device) -> Tensor:
+        """Only the cipher runs on the CPU."""
+        pins = capabilities(device).pinned_memory
+        words = torch.empty(pairs + 2, dtype=torch.int64, pin_memory=pins)
+        memory = words.numpy().data.cast("B")
+        for start in range(0, 8 * pairs, len(_ZEROS)):
+            self._stream.update_into(_ZEROS[: 8 * pairs - start], memory[start:])
+        words = words.to(device, non_blocking=pins)[:pairs]
+        both = words.new_empty((2, pairs), dtype=torch.float32)
+        _box_muller(torch, words, torch.empty_like(words), torch.empty_like(both[0]), both)
+        return both
 
     def _uniform(self, count: int) -> NDArray[np.float64]:
         """Above 0, and up to 1."""
@@ -92,3 +95,23 @@ class SecretRandom:
         """They last until the next call."""
         self._stream.update_into(_ZEROS[: 8 * count], self._block.data.cast("B"))
         return self._block[:count]
+
+
+def _box_muller(library: Any, words: Any, bits: Any, radius: Any, both: Any) -> None:
+    """Fill `both` with normal values in cells, by NumPy or torch. The other arrays are used up.
+
+    A word gives 40 bits to a radius and 24 to an angle.
+    """
+    radius[:] = library.bitwise_and(words, 2**40 - 1, out=bits)
+    radius += 0.5
+    radius *= 2.0**-40
+    library.log(radius, out=radius)
+    radius *= -2 * CELLS**2
+    library.sqrt(radius, out=radius)
+    words >>= 40
+    angle = both[1]
+    angle[:] = words
+    angle *= 2 * math.pi / 2**24
+    library.cos(angle, out=both[0])
+    library.sin(angle, out=angle)
+    both *= radius

@@ -1,0 +1,1 @@
+"""Training on a GPU, beside pfl and a plain loop."""
