@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from endpoint_functions.common.capabilities import CAPABILITIES
+from endpoint_functions.data.images import field
 from endpoint_functions.data.samples import Resident
 from endpoint_functions.site import worker
 from endpoint_functions.train import replay, streams
@@ -61,6 +62,7 @@ def take_views(samples, indices):
 
 def leave_out_the_device():
     CAPABILITIES["cpu"] = replace(CAPABILITIES["cpu"], graphs=True, channels_last=())
+    field.RESIDENT_BYTES *= 4
     streams.open_stream = lambda device: Idle()
     replay._replay, replay._agree, Resident.take = replay_nothing, lambda *_: True, take_views
     for name in ("_foreach_copy_", "_foreach_lerp_", "_foreach_norm"):

@@ -5,20 +5,20 @@ Nothing here changes it unless the user's code has.
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-_home: list[Path] = []
+_home: list[str] = []
 """Where the process worked before it entered a client's own directory, while it is in one."""
 
 
-def _current() -> Path | None:
-    with suppress(OSError):  # it was deleted
-        return Path.cwd()
-    return None
+def _current() -> str | None:
+    try:
+        return os.getcwd()  # noqa: PTH109 - each turn asks twice, and a Path takes longer
+    except OSError:  # it was deleted
+        return None
 
 
-def work_in(directory: Path | None) -> None:
+def work_in(directory: str | None) -> None:
     """Enter a client's own directory, or with None go back to the worker's."""
     if directory is None:
         if _home:
@@ -29,7 +29,7 @@ def work_in(directory: Path | None) -> None:
     os.chdir(directory)
 
 
-def own_directory() -> Path | None:
+def own_directory() -> str | None:
     """The client's that has been entered, if any."""
     return _current() if _home else None
 

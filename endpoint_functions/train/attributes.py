@@ -53,7 +53,6 @@ class Attributes:
         self._large = {p: own._version for p, own in loose.items() if own.nbytes > LARGEST_COPIED}
         self._values = {p: own.detach().clone() for p, own in loose.items() if p not in self._large}
 
-    @torch.no_grad()
     def reset(self, kept: Tensors | None) -> bool:
         """Undo all changes, and make those that `keep` gave. False if there was none to either."""
         for (
@@ -67,12 +66,13 @@ class Attributes:
             own, value = objects[path], values.get(path, first)
             if own.shape != value.shape:
                 own.data = own.new_empty(value.shape)
-            own.copy_(value)
+            own.detach().copy_(value)
         self._snapshot.apply(changes)
         return changed or bool(kept)
 
-    def has_changed(self) -> bool:
-        return bool(self._snapshot.changes())
+    def is_as_noted(self) -> bool:
+        """A quick look, at all but generators and the values of tensors."""
+        return self._snapshot.is_untouched()
 
     def keep(self, notice: Callable[[str], None]) -> dict[str, Tensor]:
         """The changes since the model was noted. Empty if there are none."""

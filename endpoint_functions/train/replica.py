@@ -61,7 +61,9 @@ class Replica:
 
     def _begin(self) -> None:
         """Note the model as every client is to find it."""
+        self._sets_only_modes = False
         self.train(self.model)
+        self._sets_only_modes = all(type(own).train is nn.Module.train for own in self.model.modules())
         self._guard = FrozenGuard({name: self.tensors[name] for name in self.roles.frozen})
         self.attributes = Attributes(self.model, self.tensors, self.device)
         self.replayer: Replayer | None = None
@@ -142,6 +144,8 @@ class Replica:
 
     def train(self, form: nn.Module) -> None:
         """Put the model, or a faster form of it, in training mode, but for what stays in eval."""
+        if self._sets_only_modes and form.training and self.attributes.is_as_noted():
+            return
         form.train()
         for part in self._staying_in_eval:
             part.eval()
@@ -153,7 +157,7 @@ class Replica:
 
     def after_training(self) -> None:
         """Find the tensors again, and refuse a change that the update could not carry."""
-        if self.attributes.has_changed():
+        if not self.attributes.is_as_noted():
             self._find_tensors()
         self._guard.check(self.tensors)
         advice = "Run one batch through the model before the run"

@@ -161,13 +161,15 @@ class Snapshot:
                 change = {k: v for k, v in {**own, **change}.items() if v is not ABSENT}
             _write(own, change)
 
-    def _suspects(self) -> list[str]:
-        """Nearly always nothing has changed, and that is found without a Python loop."""
+    def is_untouched(self) -> bool:
+        """Whether all containers and tensors are. Nearly always so, and found without a loop."""
         if self._outline is None:
             self._outline = self._read_outline(self._held)
         (shape, items), (was_shape, were_items) = self._read_outline(), self._outline
-        is_untouched = shape == was_shape and all(map(is_, items, were_items))
-        return self._others if is_untouched else list(self._held)
+        return shape == was_shape and all(map(is_, items, were_items))
+
+    def _suspects(self) -> list[str]:
+        return self._others if self.is_untouched() else list(self._held)
 
     def _read_outline(self, held: dict[str, Any] | None = None) -> tuple[list[Any], list[Any]]:
         dicts, lists, tensors = self._dicts, self._lists, self.tensors.values()
