@@ -6,7 +6,7 @@ which may be the user's own. So they are never set to defaults, only back to wha
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -127,8 +127,10 @@ def set_for_launch(changes: Values) -> None:
 def _read(settings: Mapping[str, _Setting]) -> Values:
     values: Values = dict.fromkeys(settings)
     for name, setting in settings.items():
-        with suppress(RuntimeError):  # torch's older TF32 getters, once its newer setters are used
+        try:
             values[name] = setting.read()
+        except RuntimeError:  # torch's older TF32 getters, once its newer setters are used
+            continue
     return values
 
 

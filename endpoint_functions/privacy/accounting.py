@@ -7,8 +7,8 @@ Rényi divergences of one order add up even when each step's settings follow fro
 import logging
 import math
 from bisect import bisect_left
-from collections.abc import Callable
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from types import ModuleType
 
 from endpoint_functions.common.errors import require
@@ -21,9 +21,10 @@ ORDERS = (
     *map(float, range(11, 64)),
     *(float(round(64 * 2 ** (eighths / 8))) for eighths in range(33)),
 )
+_WHOLE_ORDERS = tuple(order for order in ORDERS if order.is_integer())
 LEAST_SAMPLED_NOISE = 0.1
 """Below it the series loses its digits, so sampling is given no credit."""
-MOST_NOISE = 1e6
+_LEAST_NOISE, MOST_NOISE = 1e-3, 1e6
 
 
 @cache
@@ -78,24 +79,46 @@ def noise_for(
 ) -> float | None:
     """The least noise, to a part in 10,000, at which the budget allows these further steps."""
 
-    def is_enough(noise: float) -> bool:
-        return affordable(epsilon, delta, taken, rate, noise, order)[0] >= steps
+    def steps_at(noise: float, order: float) -> float:
+        return affordable(epsilon, delta, taken, rate, noise, order)[0]
 
-    low, high = 1e-3, 1.0
-    while not is_enough(high):
-        low, high = high, 2 * high
-        if high > MOST_NOISE:
-            return None
-    while high > 1.0001 * low:
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if is_enough(middle) else (middle, high)
-    return high
+    # The best order for a noise, and the least noise for that order, in turn. A fractional order
+    # takes Opacus fifty times as long, so whole ones first come close.
+    noise = 1.0
+    for orders in [(order,)] if order else (_WHOLE_ORDERS, ORDERS):
+        tried = set()
+        while (best := _order_with_least(partial(_negated, steps_at, noise), orders)) not in tried:
+            tried.add(best)
+            if steps_at(noise, best) <= 0:
+                break
+            noise = _least_noise(partial(steps_at, order=best), steps, noise)
+    is_enough = affordable(epsilon, delta, taken, rate, noise, order)[0] >= steps
+    return noise if is_enough else None
 
 
-def _order_with_least(cost: Callable[[float], float]) -> float:
+def _negated(function: Callable[..., float], *arguments: float) -> float:
+    return -function(*arguments)
+
+
+def _least_noise(steps_at: Callable[[float], float], steps: int, near: float) -> float:
+    """Within the limits, at which there may be too few steps or too many."""
+    from scipy.optimize import brentq  # which Opacus requires
+
+    low, high, stride = near, near, 1.02
+    while steps_at(low) >= steps and low > _LEAST_NOISE:
+        low, high, stride = max(low / stride, _LEAST_NOISE), low, stride**3
+    while steps_at(high) < steps and high < MOST_NOISE:
+        low, high, stride = high, min(high * stride, MOST_NOISE), stride**3
+    if steps_at(low) >= steps or steps_at(high) < steps:
+        return low if steps_at(low) >= steps else high
+    root: float = brentq(lambda noise: math.log(steps_at(noise) / steps), low, high, rtol=2e-5)
+    return min(high, root * 1.00005)
+
+
+def _order_with_least(cost: Callable[[float], float], orders: Sequence[float] = ORDERS) -> float:
     """Costs fall and then rise with the order. Were that not so, any order's bound would hold."""
 
     def rises_after(place: int) -> bool:
-        return cost(ORDERS[place]) <= cost(ORDERS[place + 1])
+        return cost(orders[place]) <= cost(orders[place + 1])
 
-    return ORDERS[bisect_left(range(len(ORDERS) - 1), True, key=rises_after)]
+    return orders[bisect_left(range(len(orders) - 1), True, key=rises_after)]

@@ -99,9 +99,9 @@ class Batches:
             for step in self._plan():
                 parts: list[Tensor] = []
                 for indices in step:
-                    count = min(micro_batches, max(1, len(indices) // 2))
+                    count = min(micro_batches, max(1, indices.numel() // 2))
                     parts += indices.tensor_split(count) if count > 1 else (indices,)
-                pending.append([len(part) for part in parts])
+                pending.append([part.numel() for part in parts])
                 yield from parts
 
         step = []
@@ -129,7 +129,7 @@ class Batches:
             if self.seen and time.monotonic() >= self._stop_at:
                 self.out_of_time = True
                 return
-            self.seen += sum(map(len, step))
+            self.seen += sum(map(Tensor.numel, step))
             yield step
 
     def _steps_of_epoch(self) -> Sequence[Sequence[Tensor]]:

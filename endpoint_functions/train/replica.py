@@ -63,7 +63,9 @@ class Replica:
         """Note the model as every client is to find it."""
         self._sets_only_modes = False
         self.train(self.model)
-        self._sets_only_modes = all(type(own).train is nn.Module.train for own in self.model.modules())
+        self._sets_only_modes = all(
+            type(own).train is nn.Module.train for own in self.model.modules()
+        )
         self._guard = FrozenGuard({name: self.tensors[name] for name in self.roles.frozen})
         self.attributes = Attributes(self.model, self.tensors, self.device)
         self.replayer: Replayer | None = None
@@ -153,7 +155,8 @@ class Replica:
     def rest(self) -> None:
         """Let go of what only a task needs."""
         for replica in (self, *self.copies):
-            replica.model.zero_grad()
+            for tensor in replica.tensors.values():
+                tensor.grad = None
 
     def after_training(self) -> None:
         """Find the tensors again, and refuse a change that the update could not carry."""

@@ -28,7 +28,9 @@ def seeded():
 
 
 def train(model, parts=PARTS, rounds=2, training=WHOLE, **options):
-    with Federation([site(f"s{i}", part) for i, part in enumerate(parts)]) as federation:
+    with Federation(
+        [site(f"s{i}", part, device="cpu") for i, part in enumerate(parts)]
+    ) as federation:
         return federation.train(model, rounds=rounds, training=training, **options)
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 from endpoint_functions.objectives.classification import Classification
 from endpoint_functions.train import cohort
-from endpoint_functions.train.batched import choice, layers, losses
+from endpoint_functions.train.batched import choice, layers, steps
 from orchestrator import Data, Training
 from orchestrator.algorithms import FedProx
 from tests.helpers import assert_same_bits, blobs, site, small_net, train
@@ -196,12 +196,16 @@ def filling_gaps(net, inputs):
 
 
 def through_numpy(net, inputs):
-    values = inputs.numpy()
-    return by_position(net, torch.from_numpy(np.where(values < 6, values, values.mean(0))))
+    values = inputs.cpu().numpy()
+    return by_position(
+        net, torch.from_numpy(np.where(values < 6, values, values.mean(0))).to(inputs)
+    )
 
 
 def by_place_in_the_batch(net, inputs):
-    return by_position(net, inputs + (torch.arange(len(inputs)) > 30)[:, None])
+    return by_position(
+        net, inputs + (torch.arange(len(inputs), device=inputs.device) > 30)[:, None]
+    )
 
 
 def seldom_skipping(net, inputs):
@@ -290,9 +294,9 @@ def test_none_is_padded_to_one_clients_large_batch(group_sizes, monkeypatch):
 
 
 def test_outputs_are_measured_before_they_pile_up(monkeypatch):
-    monkeypatch.setattr(losses, "MOST_KEPT", 20)
+    monkeypatch.setattr(steps, "MOST_KEPT", 20)
     torch.manual_seed(0)
-    kept, wanted = losses.Losses(Classification(), 3), torch.zeros(3).double()
+    kept, wanted = steps.Losses(Classification(), 3), torch.zeros(3).double()
     for sizes in ([2, 2, 1], [2, 2], [2, 1], [2], [1]):
         outputs = torch.randn(len(sizes), sizes[0], 3, requires_grad=True)
         targets = torch.randint(3, outputs.shape[:2])

@@ -78,7 +78,7 @@ def test_pooling_comes_before_the_relu_and_changes_no_bit(monkeypatch):
 
     def trained(kind):
         widths.clear()
-        return train([site("a", "digits")], kind(*layers)).model
+        return train([site("a", "digits", device="cpu")], kind(*layers)).model
 
     widths = set()
     monkeypatch.setattr(nn.ReLU, "forward", relu)

@@ -239,7 +239,7 @@ def test_evaluation_on_the_orchestrators_own_data():
 
 
 def test_the_run_folder_opens_again(tmp_path):
-    run = train([site("a", (blobs(50), blobs(9, 1)))], small_net, rounds=2, out="out")
+    run = train([site("a", (blobs(50), blobs(9, 1)), device="cpu")], small_net, rounds=2, out="out")
     assert json.loads((tmp_path / "out/run.json").read_text())["format"] == 3
     lines = (tmp_path / "out/history.jsonl").read_text().splitlines()
     assert [json.loads(line) for line in lines] == run.history

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.data.samples import Resident
 from endpoint_functions.data.splits.pool import take_from_each
+from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.batches import main_output
 from endpoint_functions.train.batched.choice import Group
 from endpoint_functions.train.batched.layers import (
@@ -18,13 +19,16 @@ from endpoint_functions.train.batched.layers import (
     Whole,
     gains_from_factors,
 )
-from endpoint_functions.train.batched.losses import Losses
 from endpoint_functions.train.batched.trials import trial_of
 from endpoint_functions.train.batches import Batches
 from endpoint_functions.train.client import client_seed
 from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.mean import Update, is_finite
+
+MOST_KEPT = 1 << 20
+"""Outputs that wait to be measured."""
+_AS_GIVEN = nn.Identity()
 
 
 class Trained(NamedTuple):
@@ -130,3 +134,46 @@ def _descend(stack: Stack, active: int, training: Training, lr: float, mu: float
     if training.momentum:
         direction = stack.velocity[:active].mul_(training.momentum).add_(direction)
     values.add_(direction, alpha=-lr)
+
+
+class Losses:
+    """Each client's own loss, which must be the mean of its samples', in a batch of equal parts.
+
+    Measuring takes a call for each client, so the outputs of several steps wait for one.
+    """
+
+    def __init__(self, objective: Objective, clients: int) -> None:
+        self._objective, self._sums = objective, torch.zeros(clients, dtype=torch.float64)
+        self._kept: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def backward(self, outputs: Tensor, targets: Tensor, sizes: Tensor) -> None:
+        """Give each client the gradient of its own loss. `sizes` are of the clients' batches."""
+        if not bool((targets.isfinite() if targets.is_floating_point() else targets >= 0).all()):
+            raise ValueError("some targets do not count")
+        width = len(outputs) // len(sizes)
+        is_real = torch.arange(width) < sizes[:, None]
+        with_padding = self._objective.loss(_AS_GIVEN, (outputs, targets)) * len(sizes)
+        (gradient,) = torch.autograd.grad(with_padding, outputs)
+        weights = is_real * (width / sizes[:, None].double())
+        by_row = gradient.reshape(len(outputs), -1) * weights.view(-1, 1).to(gradient)
+        # Given the gradient as an argument, `backward` would spend half a second importing SymPy.
+        torch.autograd.backward((outputs * by_row.view_as(outputs)).sum())
+
+        rows = is_real.flatten().nonzero().flatten()
+        self._kept.append((rows // width, outputs.detach().cpu()[rows], targets.cpu()[rows]))
+        if sum(own.numel() for _, own, _ in self._kept) > MOST_KEPT:
+            self._measure()
+
+    def sums(self) -> Tensor:
+        """For each client, over all the samples of its steps."""
+        if self._kept:
+            self._measure()
+        return self._sums
+
+    def _measure(self) -> None:
+        owners, outputs, targets = (torch.cat(side) for side in zip(*self._kept, strict=True))
+        self._kept = []
+        order, counts = owners.argsort(stable=True), owners.bincount()
+        sides = (side[order].split(counts.tolist()) for side in (outputs, targets))
+        means = [self._objective.loss(_AS_GIVEN, batch) for batch in zip(*sides, strict=True)]
+        self._sums[: len(counts)] += torch.stack(means).double() * counts

@@ -103,7 +103,7 @@ def test_buffers_stay_exact_under_the_coarsest_codecs():
 )
 def test_error_feedback_delivers_small_changes_in_the_end(compression, small, owed):
     def drift(model, batches, optimizer):
-        model.weight.data[0, :2] += torch.tensor([1.0, small])
+        model.weight.data[0, :2] += model.weight.new_tensor([1.0, small])
 
     model = nn.Linear(4, 3, bias=False)
     nn.init.zeros_(model.weight)
