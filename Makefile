@@ -37,22 +37,25 @@ system-packages: $(VENV)/.dev
 	tests/install-system-packages $(DEBIAN_PACKAGES)
 	$(BIN)/python -m tests.conda_forge $(VENV)/servers minio-server redis-server
 
+# These tests expect a CPU's bits. test-cuda has those for a GPU.
+NO_GPU := $(if $(wildcard /dev/nvidiactl),CUDA_VISIBLE_DEVICES=)
+
 # The tests with real services mostly wait, so they run beside the others, in a network of their own.
 test: system-packages
 	$(BIN)/python -m tests.shipping.other_python
 	tests/services/isolated $(BIN)/pytest -q -m "services and not hosted" -p no:cacheprovider > $(VENV)/services.log 2>&1 & \
 	services=$$!; \
-	$(BIN)/pytest -q -m "not services and not hosted" -n 2 --dist loadfile; others=$$?; \
+	$(NO_GPU) $(BIN)/pytest -q -m "not services and not hosted" -n 2 --dist loadfile; others=$$?; \
 	wait $$services; services=$$?; \
 	cat $(VENV)/services.log; \
 	test $$others = 0 && test $$services = 0
 
 test-quick: $(VENV)/.dev
-	$(BIN)/pytest -q -m "not (services or slow or thorough or hosted)" -n 2 --dist loadfile
+	$(NO_GPU) $(BIN)/pytest -q -m "not (services or slow or thorough or hosted)" -n 2 --dist loadfile
 
 test-lowest: export PATH := $(abspath $(LOWEST))/bin:$(PATH)
 test-lowest: $(LOWEST)/.dev system-packages
-	$(LOWEST)/bin/pytest -q -m "not services and not slow and not hosted" -n 2 --dist loadfile
+	$(NO_GPU) $(LOWEST)/bin/pytest -q -m "not services and not slow and not hosted" -n 2 --dist loadfile
 
 test-cuda: $(VENV)/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU here')"

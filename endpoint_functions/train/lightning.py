@@ -27,11 +27,14 @@ from endpoint_functions.objectives.lightning_trainer import (
 )
 from endpoint_functions.train.batches import Batches, MicroBatches
 from endpoint_functions.train.fit import Fit
-from endpoint_functions.train.optimization import Optimization, checked_scheduler
-from endpoint_functions.train.optimizers import build_optimizer
+from endpoint_functions.train.optimization import (
+    Optimization,
+    build_optimizer,
+    checked_scheduler,
+    unflatten,
+)
 from endpoint_functions.train.own_loop import before_each_step, reportable
 from endpoint_functions.train.settings import Training, optimizer_settings_given
-from endpoint_functions.train.state_dicts import unflatten
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.tensors import Tensors
 

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -87,7 +88,8 @@ class Stream:
         The step is also run once.
         """
         mode = cuda.get_sync_debug_mode()
-        cuda.set_sync_debug_mode("error")  # a wait for the GPU raises here, and not in the capture
+        with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
+            cuda.set_sync_debug_mode("error")  # a wait raises here, and not in the capture
         try:
             step()
         finally:

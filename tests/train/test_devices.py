@@ -238,6 +238,7 @@ def test_an_allocated_gpu_that_torch_cannot_use_is_a_problem(monkeypatch):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_worker_that_falls_back_to_the_cpu_says_so_in_the_run(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "3")
     monkeypatch.setattr(devices, "_has_amd_driver", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", None)

@@ -14,7 +14,7 @@ from endpoint_functions.common.device import raise_if_task_is_over
 from endpoint_functions.data.samples import Resident, Samples
 from endpoint_functions.objectives.base import is_pure
 from endpoint_functions.train.batched.trials import is_dense_network, trial_of
-from endpoint_functions.train.optimizers import is_plain_sgd
+from endpoint_functions.train.optimization import is_plain_sgd
 from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.messages import Assignment
