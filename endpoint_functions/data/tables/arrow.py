@@ -35,6 +35,15 @@ def cells_of(array: Any) -> Cells:
     return Cells(array.to_pylist())
 
 
+def float_cells(values: NDArray[np.float64]) -> Cells:
+    """NaN is a missing cell. They stay as they are, so they need no parsing."""
+    values = np.ascontiguousarray(values)
+    buffers = np.packbits(values == values, bitorder="little"), values
+    cells = _Typed(pa.Array.from_buffers(pa.float64(), len(values), [*map(pa.py_buffer, buffers)]))
+    cells._parsed = dict.fromkeys(".,", values)
+    return cells
+
+
 def take(array: Any, rows: Rows) -> Any:
     """These rows of an array or a table. `pa.array` would import pandas."""
     return array.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))

@@ -57,8 +57,10 @@ def frame_chunks(frame: Any, file: Path) -> Iterator[Chunk]:
 def _cells(series: Any) -> Cells:
     import pyarrow
 
-    from endpoint_functions.data.tables.arrow import cells_of
+    from endpoint_functions.data.tables.arrow import cells_of, float_cells
 
+    if series.dtype == np.float64:
+        return float_cells(series.to_numpy())
     if series.dtype.kind == "b":
         series = series.astype("Int8")
     # Arrow would make one type of mixed objects, such as floats of long identifiers.

@@ -245,7 +245,7 @@ def _batch(file: Path, records: Iterator[Record], most: int, characters: int) ->
     """Fewer where the records are very long."""
     batch, size = [], 0
     for line, record, length in islice(records, most):
-        if not isinstance(record, Mapping):
+        if not isinstance(record, dict | Mapping):
             raise FedspanError(f"{file}, row {line}: each record must be a JSON object, or a dict.")
         batch.append((line, record, length))
         if (size := size + length) > characters:
