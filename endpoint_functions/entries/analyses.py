@@ -107,7 +107,7 @@ class ColumnsByGroup(Entry):
     def encode(self, value: tuple[str, Described], wanted: Json, peers: Peers) -> dict[str, Tensor]:
         by, whole = value
         check_named(whole, wanted, peers)
-        integers = {}
+        integers: dict[str, Tensor] = {}
         for prefix, group, own in _by_group(wanted):
             if group not in categories_in(wanted, by):
                 raise RefusalError("it was asked to describe a group that no site has named")
@@ -138,7 +138,7 @@ def leaves(value: Any, path: Sequence[Any] = ()) -> dict[str, Any]:
     value = value.to_dict() if hasattr(value, "to_dict") else value  # from pandas
     if isinstance(value, dict | list | tuple):
         kind = next(kind.__name__ for kind in (dict, list, tuple) if isinstance(value, kind))
-        found = {}
+        found: dict[str, Any] = {}
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             plain = key.item() if isinstance(key, np.generic) else key
             if not isinstance(plain, str | int | float):

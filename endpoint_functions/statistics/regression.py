@@ -260,7 +260,8 @@ class Design:
             """For each row, its share of one value for each event."""
             whole = np.bincount(at, values, ties)[::-1].cumsum()[::-1]
             found: Floats = whole[tie] - events * np.bincount(at, values * gone, ties)[tie]
-            return risks * found
+            found *= risks
+            return found
 
         totals = at_risk(risks)
         means = np.array([at_risk(risks * line) / totals for line in matrix])

@@ -7,7 +7,9 @@ import numpy as np
 
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.data.description import Recipe
+from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.names import Categorical, normalize_name
+from endpoint_functions.data.splits.holdout import Mask
 from endpoint_functions.statistics.columns import ColumnStore, Floats
 from endpoint_functions.statistics.small_cells import roundest
 from endpoint_functions.statistics.variables import Variables, placed, survival_columns
@@ -78,7 +80,7 @@ class FollowUp:
             )
         return sums
 
-    def _life_table(self, times: Floats, events: Floats, grid: Sequence[float]) -> Floats:
+    def _life_table(self, times: Floats, events: Mask, grid: Sequence[float]) -> Floats:
         """How many enter each interval, and of those the events and the ones lost on the way."""
         places, size = np.searchsorted(grid, times), len(grid) + 1
         at_end = times == np.r_[grid, np.inf][places]
@@ -89,7 +91,7 @@ class FollowUp:
         return np.vstack([np.bincount(places, minlength=size)[::-1].cumsum()[::-1], table])
 
 
-def _log_rank(times: Floats, events: Floats, groups: Floats, size: int) -> dict[str, Floats]:
+def _log_rank(times: Floats, events: Mask, groups: Rows, size: int) -> dict[str, Floats]:
     """Observed less expected events, and their covariance. Each is a sum over all times."""
     moments, deaths = np.unique(times[events], return_counts=True)
     by_group = (np.sort(times[groups == number]) for number in range(size))

@@ -16,7 +16,10 @@ _FIELDS = ("rows", "errors", "warnings", "log_rank", "used", "dropped", "left_ou
 
 MinCount = Annotated[int, typer.Option(help="Smaller counts stay at their sites.")]
 AsJson = Annotated[bool, typer.Option("--json", help="For a program to read.")]
-By = Annotated[str | None, typer.Option(help="The column that makes the groups.", metavar="COLUMN")]
+By = Annotated[
+    str | None,
+    typer.Option(help='The column that makes the groups, or "" for none.', metavar="COLUMN"),
+]
 Save = Annotated[
     list[Path] | None,
     typer.Option(
@@ -95,9 +98,10 @@ def evaluate(
     if not (columns := [by] if by else [own.by for own in parse(invocation.table).evaluate]):
         raise FedspanError("name the column that makes the groups, as with --by sex")
     with invocation.opened() as (federation, config):
-        asked = {"objective": config.objective, "secure_sum": config.secure_sum, "on": on}
+        asked = {key: getattr(config, key) for key in ("objective", "training", "secure_sum")}
+        _refuse_privacy(config.privacy)
         for number, column in enumerate(columns, 1):
-            found = federation.evaluate(trained, by=column, training=config.training, **asked)
+            found = federation.evaluate(trained, by=column, on=on, **asked)
             typer.echo(json.dumps(found) if as_json else "\n" * (number > 1) + str(found["groups"]))
             _save(found["groups"], files, f"-{number}" * (len(columns) > 1))
 
@@ -122,6 +126,8 @@ def _analyze(
             named = [named[0] | given if len(named) == 1 else given]
         if method == "regress" and "family" not in named[0]:
             raise FedspanError("name the regression, as with --family logistic")
+        named = [{key: value for key, value in own.items() if value != ""} for own in named]
+        _refuse_privacy(config.privacy if method != "describe" or named[0] else None)
         more: dict[str, Any] = {"min_count": min_count}
         if method == "describe":
             objective = config.objective if "objective" in invocation.table else None
@@ -131,6 +137,14 @@ def _analyze(
             fields = {key: getattr(found, key) for key in _FIELDS if hasattr(found, key)}
             typer.echo(json.dumps(fields) if as_json else "\n" * (number > 1) + str(found))
             _save(found, files, f"-{number}" * (len(named) > 1))
+
+
+def _refuse_privacy(privacy: object) -> None:
+    """Open sites would answer, and a rehearsal would promise what locked ones refuse."""
+    from endpoint_functions.study.analyses import NOT_PRIVATE
+
+    if privacy:
+        raise FedspanError(NOT_PRIVATE)
 
 
 def _checked(files: Sequence[Path]) -> list[Path]:

@@ -1,7 +1,7 @@
 """Newton's method on the sites' sums, and the names for a fit that cannot succeed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -88,7 +88,7 @@ def fitted(ask: Ask, family: str, names: Sequence[str]) -> Fit:
             return Fit(shift.T @ (at + step), shift.T @ covariance @ shift, sums)
         if distance < _FLAT and step @ base @ step > moved / 2:
             raise _separation(step * spread, names, _ENDLESS)
-        moved = step @ base @ step if distance < _FLAT else math.inf
+        moved = float(step @ base @ step) if distance < _FLAT else math.inf
     raise FedspanError(
         f"the fit did not converge in {MOST_STEPS} steps. Look for extreme values with `describe`, "
         "or use fewer terms"
@@ -139,5 +139,5 @@ def _separation(step: Floats, names: Sequence[str], sign: str) -> FedspanError:
     )
 
 
-def _named(chosen: Floats, names: Sequence[str]) -> str:
+def _named(chosen: Iterable[object], names: Sequence[str]) -> str:
     return first_few((repr(name) for name, is_in in zip(names, chosen, strict=True) if is_in), 8)

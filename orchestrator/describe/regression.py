@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import special
+from scipy import stats
 
 from endpoint_functions.common.errors import FedspanError, suggestion
 from endpoint_functions.data.description import recipe_of
@@ -60,14 +60,12 @@ class Regression(Table):
     ) -> None:
         self.used, self.dropped = int(fit.sums["rows"]), int(fit.sums["dropped"])
         self.left_out, self._measure = dict(left_out), _MEASURES.get(family, "Coefficient")
-        degrees = self.used - len(shown) if family == "linear" and not model.repeats else np.inf
-        errors = np.sqrt(np.diag(fit.covariance))
-        reach, rows = -special.stdtrit(min(degrees, 1e15), 0.025), []
-        for term, estimate, error in list(zip(shown, fit.estimates, errors, strict=True))[
-            family == "cox" :
-        ]:
-            low, high = estimate - reach * error, estimate + reach * error
-            p = 2 * special.stdtr(min(degrees, 1e15), -abs(estimate / error))
+        is_t = family == "linear" and not model.repeats
+        law = stats.t(self.used - len(shown)) if is_t else stats.norm()
+        every, rows = zip(shown, fit.estimates, np.sqrt(np.diag(fit.covariance)), strict=True), []
+        for term, estimate, error in list(every)[family == "cox" :]:
+            low, high = estimate + error * np.array(law.interval(0.95))
+            p = 2 * law.sf(abs(estimate / error))
             numbers = {"estimate": estimate, "std_error": error, "low": low, "high": high, "p": p}
             if family in _MEASURES:
                 ratios = np.exp(np.minimum([estimate, low, high], 700))

@@ -1,5 +1,6 @@
 """`regress` equals statsmodels and lifelines on the pooled rows, or says why there is no result."""
 
+import json
 import re
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from orchestrator import Federation, FedspanError
 from orchestrator.describe import regression
 from tests.describe.patients import federation, patients, pooled, replies, saved, watched
 from tests.helpers import site
+from tests.locked.clinics import fedspan
 
 LABELS = {"linear": "pressure", "logistic": "ill", "poisson": "visits"}
 SURVIVAL = {"time": "days", "event": "died"}
@@ -235,3 +237,19 @@ def test_its_table_and_plot(frames):
     plot.savefig("odds.png")
     drawn = [list(line.get_xdata()) for line in plot.axes[0].lines]
     assert [row["ratio_low"], row["ratio_high"]] in drawn
+
+
+def test_the_command_takes_flags_in_place_of_a_file(frames):
+    saved(frames[:1])
+    data = ["regress", "--data", "s0.csv", "--label", "ill"]
+    model = ["--family", "logistic", "--term", "sex", "--reference", "sex=male"]
+    _, row = json.loads(fedspan(*data, *model, "--json"))["rows"]
+    odds = frames[0].groupby("sex").ill.agg(lambda own: (own == "yes").sum() / (own == "no").sum())
+    assert (row["term"], row["ratio"]) == ("sex=Female", pytest.approx(odds.Female / odds.Male))
+    for flags, message in [
+        ([], "--family logistic"),
+        ([*model, "--save", "odds.docx"], "end in .csv"),
+        ([*model, "--set", "privacy.epsilon=3"], "no noise can be added"),
+    ]:
+        with pytest.raises(FedspanError, match=message):
+            fedspan(*data, *flags)

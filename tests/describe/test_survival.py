@@ -72,6 +72,11 @@ def test_small_institutions_sit_out():
     assert found.log_rank["statistic"] == pytest.approx(statistic)
 
 
+def test_a_site_without_one_whole_row_sits_out(frames):
+    found = federation([frames[0], frames[1].assign(died=None)], **SURVIVAL).survival(by="sex")
+    assert (found.used, found.dropped, list(found.left_out)) == (500, 0, ["s1"])
+
+
 def test_no_site_counts_on_a_grid_that_none_has_offered(frames, monkeypatch):
     usual = LifeTables.wanted
 

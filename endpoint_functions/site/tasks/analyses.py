@@ -134,7 +134,9 @@ def _kind(name: str, run: Callable[[Worker, int], None], method: str, **more: An
     return Kind(
         name=name,
         run=run,
-        **{"arguments": Arguments, "opens": True} | more,
+        arguments=more.pop("arguments", Arguments),
+        opens=more.pop("opens", True),
+        **more,
         in_secure_sum=True,
         in_study=lambda study: any(one.method == method for one in study.analyses),
         under_study=partial(_under_study, method),

@@ -41,7 +41,7 @@ def forest(
     axes.set_xlabel(printable(title), fontsize=10, **AS_TEXT)
     names = [printable(name.replace(INDENT, 2 * INDENT, 1), 44) for name, _, _ in lines]
     for side, texts in (("left", names), ("right", [text for _, _, text in lines])):
-        edge = axes.secondary_yaxis(side)
+        edge = axes.secondary_yaxis("left" if side == "left" else "right")
         edge.spines[side].set_visible(False)
         style = {"fontsize": 9, "fontfamily": canvas.families(texts), "ha": "left", **AS_TEXT}
         edge.set_yticks(range(len(lines)), texts, **style)
