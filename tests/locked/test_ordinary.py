@@ -13,7 +13,7 @@ from orchestrator import Federation, FedspanError, Run, Training
 from orchestrator import algorithms as a
 from tests.cli.commands import write
 from tests.helpers import assert_same_bits
-from tests.locked.clinics import agree_on, fedspan, stepping_as
+from tests.locked.clinics import agree_on, fedspan, stepping_as, write_experiment
 from tests.locked.test_runs import answer_at, locked_run
 
 LOGISTIC, DISEASE = 'model = "logistic"\n', 'label = "disease"'
@@ -73,6 +73,24 @@ def test_it_is_checked_described_trained_and_evaluated(clinics, name):
         loss = federation.evaluate(run.model)["test_loss"]
     assert loss == pytest.approx(run.history[-1]["test_loss"])
     assert not clinics[0].refusals
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "metric"), [("images", "accuracy"), ("language", "loss"), ("regression", "loss")]
+)
+def test_under_privacy_other_data_is_shown_trained_on_and_evaluated_too(clinic, name, metric):
+    make, options, text = STUDIES[name]
+    clinic.data = make(clinic, np.random.default_rng(0))
+    terms = f"{text}\nprivacy = {{ epsilon = 8 }}\ntraining = {{ steps = 2 }}"
+    fedspan("study", "write", write_experiment([clinic], terms, f"{options}, holdout = 0.4"))
+    shown = clinic.approve()
+    assert all(repr(word) in shown for word in (*clinic.profile.words, *clinic.profile.classes))
+    fedspan("run", "heart.toml", "--rounds", 1, "--out", "run")
+    (record,) = Run.load("run").history
+    low, high = record[f"test_{metric}_interval"]
+    assert record["test_noised"] and low <= record[f"test_{metric}"] <= high
+    assert not (clinic.workspace / "errors.log").exists()  # no sample was left out
 
 
 def test_the_modules_of_a_run_count_as_its_built_in_model(clinics):
