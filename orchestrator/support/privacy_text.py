@@ -24,8 +24,8 @@ def spent_line(info: Mapping[str, Any]) -> str | None:
 
 
 def noise_line(history: Sequence[Mapping[str, Any]]) -> str | None:
-    """How far the latest noised evaluation can be trusted, if there is one."""
-    record = next((row for row in reversed(history) if row.get("test_noised")), {})
+    """How far the last round's evaluation can be trusted, if it has noise."""
+    record = history[-1] if history and history[-1].get("test_noised") else {}
     ranges = [
         f"{title(name)} {figure(name, ends[0])} to {figure(name, ends[1])}"
         for name in ("test_loss", "test_accuracy", "test_auroc")

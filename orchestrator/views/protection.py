@@ -41,7 +41,7 @@ def _privacy(results: Results) -> list[str]:
     if spent is None:
         return []
     sentences = [f"Differential privacy spent: {spent}."]
-    if noise := noise_line(results.history[-1:]):
+    if noise := noise_line(results.history):
         sentences.append(noise)
     if uncovered:
         sentences.append(f"It does not cover: {'; '.join(uncovered)}.")
