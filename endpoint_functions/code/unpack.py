@@ -7,6 +7,8 @@ at a site is unpickled from what the orchestrator sent.
 import base64
 import hashlib
 import json
+import math
+import mmap
 import os
 import pickle
 import sys
@@ -104,6 +106,10 @@ def class_identity(original: str) -> str:
 def make_data(
     dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], raw: bytearray | None
 ) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if not raw and size >= 1 << 20:  # these zeros take no memory until they are written to
+        zeros = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+        return zeros.view(dtype).as_strided(shape, stride)
     data = torch.empty_strided(shape, stride, dtype=dtype)
     if raw:
         data.copy_(torch.frombuffer(raw, dtype=torch.uint8).view(dtype).reshape(shape))

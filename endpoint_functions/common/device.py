@@ -64,6 +64,7 @@ def describe_device(wanted: str | None, slot: int = 0) -> dict[str, Any]:
         "device": str(device),
         "name": name,
         "gpus": count_gpus(device.type),
+        "gpu_bytes": gpu.get_device_properties(device).total_memory if gpu else 0,
         "problem": fallback_notice(wanted, device, slot),
     }
 
@@ -178,7 +179,7 @@ class _RetryOn(TorchFunctionMode):
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """A tensor from the CPU on `device`, without a wait where pinned memory allows that."""
     pins = capabilities(device).pinned_memory
-    return (tensor.pin_memory() if pins else tensor).to(device, non_blocking=pins)
+    return (tensor.pin_memory() if pins and tensor.is_cpu else tensor).to(device, non_blocking=pins)
 
 
 def upload(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:

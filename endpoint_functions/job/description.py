@@ -6,6 +6,7 @@ package whose Nth item it is. A description without code opens no package, and u
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.learners.catalog import LEARNERS
 from endpoint_functions.models import Model, build_model
 from endpoint_functions.models.backbone import FrozenBackbone
+from endpoint_functions.models.copies import weightless
 from endpoint_functions.objectives import OBJECTIVES, Objective
 from endpoint_functions.objectives.lightning import LightningSteps
 from endpoint_functions.privacy.settings import Plan, Privacy
@@ -98,21 +100,25 @@ def describe_job(job: Job) -> tuple[Json, list[Any]]:
     return description, code
 
 
-def read_job(description: Json, load_code: LoadCode, objective: Objective) -> Job:
+def read_job(
+    description: Json, load_code: LoadCode, objective: Objective, *, sharded: bool = False
+) -> Job:
     decode, model = _decoder(description, load_code), description["model"]
     roles, schema = TensorRoles.from_json(description["tensors"]), description["schema"]
     seed = description["seed"]
     if "name" not in model:
         return Job(decode(model), roles, schema, seed)
-    # Never pretrained: the weights are sent, so a site needs no network. The run's own seed draws
-    # whatever a tensor file cannot hold as the orchestrator drew it.
-    named = Model(model["name"], False, **model["options"])
+    # Pretrained only for weights that are not sent, so a site otherwise needs no network. The
+    # run's own seed draws whatever a tensor file cannot hold as the orchestrator drew it.
+    named, backbone = Model(model["name"], False, **model["options"]), None
     with seeded(seed):
-        module = build_model(named, schema, objective)
+        if hashes := description["backbone"]:
+            backbone = FrozenBackbone(Model(named.name, True, **named.options), hashes)
+            module = backbone.build(schema, objective)
+        else:
+            with weightless() if sharded else nullcontext():
+                module = build_model(named, schema, objective)
     match_roles(module, named.name, roles)
-    backbone = None
-    if hashes := description["backbone"]:
-        backbone = FrozenBackbone(Model(named.name, True, **named.options), hashes)
     return Job(module, roles, schema, seed, named, backbone)
 
 

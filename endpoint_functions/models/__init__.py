@@ -17,7 +17,7 @@ from endpoint_functions.common.names import import_by_name
 from endpoint_functions.data import agree_schema
 from endpoint_functions.models.base import Family, Model
 from endpoint_functions.models.batch_norm import in_form
-from endpoint_functions.models.hugging_face import needs_of_module
+from endpoint_functions.models.hugging_face import HuggingFace, needs_of_module
 from endpoint_functions.models.lora import freezes_base, split_lora, with_lora
 from endpoint_functions.objectives import Objective
 
@@ -59,6 +59,13 @@ def needs(model: object) -> dict[str, Any]:
     if not isinstance(model, Model):
         return needs_of_module(model)
     family, (plain, lora) = _family(model), split_lora(model)
+    if (quantize := model.options.get("quantize")) is not None and not (
+        quantize == "nf4" and freezes_base(lora) and isinstance(family, HuggingFace)
+    ):
+        raise FedspanError(
+            "quantize='nf4' packs the frozen base of a Hugging Face model, as in "
+            "Model(name, pretrained=True, lora=8, quantize='nf4')."
+        )
     wanted = family.needs(family.as_frozen_base(plain) if freezes_base(lora) else plain)
     if lora and "modules_to_save" in lora:
         wanted = wanted | {"schema": wanted.get("schema", {}) | {_HEAD_IS_ADDED: True}}

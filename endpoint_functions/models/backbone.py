@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.weights import live_tensors
@@ -26,11 +26,13 @@ class FrozenBackbone:
     model: Model
     hashes: dict[str, str]
 
-    def load(self, schema: Json, objective: Objective) -> dict[str, Tensor]:
+    def build(self, schema: Json, objective: Objective) -> nn.Module:
+        """The whole model. `transformers` maps the weights, which so take no memory."""
         try:
-            found = live_tensors(build_model(self.model, schema, objective))
+            module = build_model(self.model, schema, objective)
         except FedspanError as error:
             raise FedspanError(f"{error} {_OTHERWISE}") from error
+        found = live_tensors(module)
         for name, expected in self.hashes.items():
             if name not in found or hash_of(found[name]) != expected:
                 raise FedspanError(
@@ -38,4 +40,4 @@ class FrozenBackbone:
                     f"orchestrator's, first in {name}. Give both the same weights and library "
                     f"versions. {_OTHERWISE}"
                 )
-        return {name: found[name] for name in self.hashes}
+        return module

@@ -19,7 +19,8 @@ class Model:
     """A model by name, sized to the sites' data. Options go to its constructor.
 
     With `pretrained`, it starts from published weights, with their preprocessing and a fresh head.
-    A Hugging Face model also takes `dtype`, the type of its weights, and the `revision` to load.
+    A Hugging Face model also takes `dtype`, the type of its weights, the `revision` to load, and
+    with `lora` also `quantize="nf4"`, which keeps its frozen base in four bits.
     """
 
     name: str

@@ -1,6 +1,9 @@
 """Copies of a user's module, which itself must only be read."""
 
 import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,6 +48,23 @@ def deep_copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
                 if type(parameter) is nn.Parameter:
                     vars(twin).update(copy.deepcopy(vars(parameter), memo))
     return copied
+
+
+def on_meta(parameter: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
+    """What this thread builds within it has buffers, but parameters without values or memory."""
+    thread = threading.get_ident()
+
+    def hollow(_: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        is_new = threading.get_ident() == thread and not (parameter.is_meta or is_lazy(parameter))
+        return on_meta(parameter) if is_new else None
+
+    with nn.modules.module.register_module_parameter_registration_hook(hollow):
+        yield
 
 
 class _DetachingCopies(TorchFunctionMode):

@@ -76,13 +76,16 @@ class HuggingFace(Family):
             )
         network: Any
         dtype = _DTYPES[schema.get("weights_dtype", "float32")]
-        if model.pretrained and task != "SequenceClassification":
+        # A checkpoint's own classifier is for other classes, and must not be loaded.
+        has_a_head = any(task in name for name in config.architectures or [task])
+        is_head_replaced = model.pretrained and task == "SequenceClassification" and has_a_head
+        if model.pretrained and not is_head_replaced:
             network = _pretrained(kind, model, dtype, config=config)
         else:
             network = _fresh(kind, model, dtype, config)
-        if model.pretrained and task == "SequenceClassification":
+        if is_head_replaced:
             trained = _pretrained(kind, model, dtype, config=config, ignore_mismatched_sizes=True)
-            network.base_model.load_state_dict(trained.base_model.state_dict())
+            network.base_model.load_state_dict(trained.base_model.state_dict(), assign=True)
         result: nn.Module = network
         return result
 
@@ -116,6 +119,7 @@ def _config_options(model: Model) -> dict[str, Any]:
             raise FedspanError(f"revision is a commit, tag or branch as text, not {revision!r}.")
         if not _has_files(model) or Path(_location(model)).is_dir():
             raise FedspanError(f"{model.name} is not on the Hub, so it has no revision to pin.")
+    options.pop("quantize", None)
     if options.get("dtype") == "auto":
         del options["dtype"]
     if options.get("dtype", "float32") not in list(_DTYPES):

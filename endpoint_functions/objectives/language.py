@@ -41,10 +41,12 @@ class LanguageModelling(Objective):
     def metrics(self, counts: Mapping[str, Tensor]) -> Metrics:
         count = max(float(counts["count"]), 1)
         loss = float(counts["loss"]) / count
+        written = ("exact_match", "rouge_l") if counts.get("answers") else ()
         return {
             "loss": loss,
             "perplexity": math.exp(min(loss, 700)),
             "accuracy": float(counts["right"]) / count,
+            **{name: float(counts[name] / counts["answers"]) for name in written},
         }
 
     def pose(self, inputs: Inputs, labels: Tensor | None, training: bool) -> tuple[Inputs, Tensor]:

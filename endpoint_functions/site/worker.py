@@ -36,13 +36,17 @@ from endpoint_functions.data.survey.schema import has_rows
 from endpoint_functions.job.description import read_job, read_site
 from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.learners import Learner
+from endpoint_functions.models.four_bits import is_quantized, pack
 from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.base import prepared
 from endpoint_functions.privacy.accountant import Accountant
 from endpoint_functions.site import capture
 from endpoint_functions.site.ledgers import accountant_for, keyed
 from endpoint_functions.site.workspace import Workspace
+from endpoint_functions.train.blocks import checkpoint_blocks
+from endpoint_functions.train.client import Client, optimizers_of
 from endpoint_functions.train.distributed.errors import RankLostError
+from endpoint_functions.train.distributed.sharded import Skeleton
 from endpoint_functions.train.limits import Limits
 from endpoint_functions.train.replica import Replica
 from endpoint_functions.train.settings import Training
@@ -72,6 +76,7 @@ class _Memory(threading.local):
         self.measured: LRUCache[data.Samples | None] = LRUCache(most_items=8)
         self.pooled: LRUCache[data.Samples] = LRUCache(most_items=1)
         self.made: LRUCache[dict[Hashable, Any]] = LRUCache(most_items=1)
+        self.optimizers: dict[Hashable, dict[str, Tensors]] = {}
         self.replicas: LRUCache[tuple[Job, Replica]] = LRUCache(most_items=1)
 
 
@@ -125,16 +130,24 @@ class Worker:
         if policy := self.workspace.policy:
             job = policy.approved.read_job(description, self.site.objective)
         else:
-            job = read_job(description, self._code.load, self.site.objective)
+            sharded = self.training.shard
+            job = read_job(description, self._code.load, self.site.objective, sharded=sharded)
         frozen: Tensors = self.workspace.tensors(self.task.setup["frozen"])
-        if job.backbone:
-            frozen = {**frozen, **job.backbone.load(job.schema, self.site.objective)}
+        if self.training.checkpointing:
+            checkpoint_blocks(job.model)
+        if self.training.shard:
+            if is_quantized(job.named) or type(self.learner) is not Learner:
+                raise FedspanError("shard works with neither quantize nor an algorithm's learner")
+            return job, Skeleton(job, frozen)
+        if is_quantized(job.named):
+            frozen = pack(job.model, frozen, self.device)
         return job, Replica(job, frozen, self.device)
 
     @cached_property
     def _built(self) -> tuple[Job, Replica]:
         setup = self.task.setup
-        key = self.task.launch, setup["job"], setup["frozen"], self.device
+        form = self.training.shard, self.training.checkpointing
+        key = self.task.launch, setup["job"], setup["frozen"], self.device, form
         return _memory.replicas.get(key, self._open_job)
 
     @property
@@ -269,8 +282,9 @@ class Worker:
         made, key = _memory.made.get(self.task.launch, dict), (self.task.setup["site"], key)
         return made[key] if key in made else made.setdefault(key, make())
 
-    def read(self, blob: str) -> dict[str, Tensor]:
-        return upload(self.workspace.tensors(blob), self.device)
+    def read(self, blob: str) -> Tensors:
+        tensors = self.workspace.tensors(blob)
+        return tensors if self.training.shard else upload(tensors, self.device)
 
     def received(self) -> dict[str, Tensors]:
         """The task's groups on the device, read once for all its clients."""
@@ -279,7 +293,22 @@ class Worker:
         return self._received
 
     def read_state(self, assignment: Assignment) -> dict[str, Tensors]:
-        return self.workspace.read_state(assignment)
+        state = self.workspace.read_state(assignment)
+        if not state and self.task.kind == "evaluate":
+            return state
+        # Training changes them in place, so they serve once.
+        held, _memory.optimizers = _memory.optimizers, {}
+        return state | held.get(self.workspace.state_edition(assignment), {}) if state else state
+
+    def write_state(self, assignment: Assignment, client: Client) -> None:
+        """A worker's only client also leaves its optimizer on the device for its next round."""
+        self.workspace.write_state(assignment, self.task, client.state)
+        if all(len(share) == 1 for share in self.task.shares) and not self.training.shard:
+            edition = self.workspace.state_edition(replace(assignment, state=self.task.id))
+            _memory.optimizers = {edition: optimizers_of(client)}
+
+    def draft(self) -> Path:
+        return self.closing.enter_context(self.workspace.draft(self.task))
 
     def reopener(self) -> Callable[[str], "Worker"]:
         return partial(Worker, self.workspace, self.task, None)

@@ -175,6 +175,10 @@ class Workspace:
                 "folder or start a new run, with a workspace that is kept"
             ) from error
 
+    def state_edition(self, owner: Assignment) -> tuple[object, ...]:
+        path = self._state(owner.client, str(owner.state))
+        return path, *checksums.edition(path)
+
     def write_state(self, owner: Assignment, task: Task, state: Mapping[str, Tensors]) -> None:
         """Add a version. Earlier ones go only when no checkpoint or task can name them."""
         path = self._state(owner.client, task.id)

@@ -22,7 +22,9 @@ BEYOND_TABLES = (
 ANSWERS = {
     "hello": Leaving(
         "When it is greeted",
-        dict.fromkeys(("python", "torch", "device", "name", "gpus", "free_bytes"), _MACHINE)
+        dict.fromkeys(
+            ("python", "torch", "device", "name", "gpus", "gpu_bytes", "free_bytes"), _MACHINE
+        )
         | {"held": _FILES},
     ),
     "carry": Leaving(

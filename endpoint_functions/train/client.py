@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from endpoint_functions.common.device import download, seed_device, upload
+from endpoint_functions.common.device import seed_device, upload
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import derive_seed
 from endpoint_functions.objectives import Objective
@@ -27,7 +27,7 @@ from endpoint_functions.train.own_loss import OwnLoss, has_own_loss, minimized
 from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.messages import Assignment
-from endpoint_functions.wire.tensors import Tensors
+from endpoint_functions.wire.tensors import Tensors, on_cpu
 
 # Groups of client state that fedspan keeps for itself.
 KEPT, MEMORY, OPTIMIZER, ATTRIBUTES = "_kept", "_memory", "_optimizer", "_attributes"
@@ -61,6 +61,7 @@ class Client:
         task = worker.task
         self._seed = client_seed(worker, assignment)
         self._fits = 0
+        self._optimizers: dict[str, Tensors] = {}
         self._passes = 0
         self._denominator_a_sample = 1.0
         self.index, self.round, self.options = assignment.client, task.round, task.options
@@ -233,7 +234,17 @@ def end_turn(client: Client) -> None:
     lasts = worker.accountant is None or worker.accountant.privacy.unit == "client"
     if lasts and (kept := client._replica.attributes.keep(worker.notice)):
         client.state[ATTRIBUTES] = kept
-    client.state = {group: download(tensors) for group, tensors in client.state.items()}
+    client._optimizers = {g: own for g, own in client.state.items() if g.startswith(OPTIMIZER)}
+    client.state = {group: on_cpu(tensors) for group, tensors in client.state.items()}
+
+
+def optimizers_of(client: Client) -> dict[str, Tensors]:
+    """After `end_turn`, those groups of its state as they still are on the device, and laid out as
+    if they had been read from a file."""
+    return {
+        group: {name: tensor.contiguous() for name, tensor in tensors.items()}
+        for group, tensors in client._optimizers.items()
+    }
 
 
 def tensors_of(client: Client, names: Iterable[str]) -> dict[str, Tensor]:

@@ -117,7 +117,7 @@ def _may_replay(worker: WorkerView) -> bool:
     return (
         training.replay is not False
         and (training.processes, training.nodes) == (1, 1)
-        and not (training.loop or training.compile)
+        and not (training.loop or training.compile or training.checkpointing)
         and not (feeds_itself(objective) or isinstance(objective, LightningSteps))
         and (accountant is None or accountant.privacy.unit == "client")
     )

@@ -20,6 +20,7 @@ from endpoint_functions.objectives.whole_client import (
     has_client_metrics,
 )
 from endpoint_functions.train.fit import autocast
+from endpoint_functions.train.generation import count_answers
 from endpoint_functions.train.loaders import read_batches
 from endpoint_functions.train.settings import Training
 
@@ -85,6 +86,9 @@ def measure(
             counts = _by_batch(nn.Identity(), objective, [(whole, len(samples))], notice)
         else:
             counts = _by_batch(model, objective, one_pass(), notice)
+        if training.generate:
+            batches = (batch for batch, _ in one_pass())
+            counts |= count_answers(model, batches, objective.schema, training.generate)
     if whole is not None:
         outputs, targets = whole
         counts |= client_counts(objective, outputs, targets, len(samples))

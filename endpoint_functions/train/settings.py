@@ -14,6 +14,7 @@ _OPTIMIZERS = {
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
 }
+_BY_ELEMENT = ("sgd", "adam", "adamw", "adamax", "adagrad", "adadelta", "nadam", "radam", "rmsprop")
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OF_OPTIMIZER = ("optimizer", "lr", "lr_decay", "momentum", "weight_decay")
 
@@ -106,6 +107,13 @@ class Training:
     """Processes that share each batch of a client, one a GPU. "all" is every GPU in sight."""
     nodes: int = 1
     """Nodes of its site's batch job that share each batch of a client."""
+    shard: bool = False
+    """Each of those processes holds only a part of the weights, gradients and optimizer."""
+    checkpointing: bool = False
+    """Activations are computed again in the backward pass, which trades time for memory."""
+    generate: int | None = None
+    """An evaluation also writes up to this many tokens for each held-out prompt, for the metrics
+    `exact_match` and `rouge_l`."""
     evaluate_local: bool = False
     """Also evaluate each client's own model, before averaging."""
 
@@ -113,7 +121,7 @@ class Training:
         use_plain_numbers(self)
         for name in ("epochs", "batch_size", "accumulate", "nodes"):
             check_count(name, getattr(self, name))
-        for name in ("steps", "eval_batch_size", "max_samples"):
+        for name in ("steps", "eval_batch_size", "max_samples", "generate"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         if self.loader_workers is not None:
@@ -137,8 +145,9 @@ class Training:
             raise FedspanError(
                 "accumulate does not reach your own loop: call step() in it after every few batches"
             )
-        if not isinstance(self.keep_optimizer, bool):
-            raise FedspanError(f"keep_optimizer is True or False, not {self.keep_optimizer!r}")
+        for name in ("keep_optimizer", "shard", "checkpointing"):
+            if not isinstance(getattr(self, name), bool):
+                raise FedspanError(f"{name} is True or False, not {getattr(self, name)!r}")
         if not isinstance(self.replay, bool | None):
             raise FedspanError(f"replay is None or False, not {self.replay!r}")
         self._check_groups()
@@ -147,6 +156,18 @@ class Training:
             self._check_scheduler()
         if self.processes != 1 or self.nodes != 1:
             self._check_processes()
+        if self.shard:
+            self._check_sharding()
+
+    def _check_sharding(self) -> None:
+        if self.processes == 1 and self.nodes == 1:
+            raise FedspanError("shard needs several processes. Say processes='all', or give nodes")
+        if self.precision == "fp16" or self.compile:
+            raise FedspanError("shard works in 'fp32' and 'bf16', and without compile")
+        if optimizer_class(self.optimizer) not in map(_OPTIMIZERS.get, _BY_ELEMENT):
+            raise FedspanError(
+                f"shard needs an optimizer that steps each weight alone: {', '.join(_BY_ELEMENT)}"
+            )
 
     def _check_processes(self) -> None:
         if self.processes != "all":

@@ -69,10 +69,13 @@ class WorkerView(Protocol):
     def received(self) -> dict[str, Tensors]:
         """The groups sent to all the task's clients, on the device."""
 
-    def read(self, blob: str) -> dict[str, Tensor]:
+    def read(self, blob: str) -> Tensors:
         """A group sent to one client, on the device."""
 
     def read_state(self, assignment: Assignment) -> dict[str, Tensors]: ...
+
+    def draft(self) -> Path:
+        """A place in the shared folder for a file that lasts until the task ends."""
 
     def timing_load(self) -> AbstractContextManager[object]:
         """The time within it counts as loading, and not as training."""

@@ -55,6 +55,7 @@ class Hello:
     name: Text
     gpus: Annotated[int, Field(ge=0, le=1024)]
     problem: Text | None
+    gpu_bytes: Count = 0
 
 
 @dataclass(frozen=True)

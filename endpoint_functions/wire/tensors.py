@@ -82,6 +82,10 @@ def layout_of(tensors: Tensors) -> dict[str, Spec]:
     return {name: Spec(tuple(t.shape), t.dtype) for name, t in tensors.items()}
 
 
+def on_cpu(tensors: Tensors) -> Tensors:
+    return tensors if isinstance(tensors, Lazy) else download(tensors)
+
+
 def layout_to_json(layout: Layout) -> dict[str, Any]:
     return {name: [str(spec.dtype), *spec.shape] for name, spec in layout.items()}
 

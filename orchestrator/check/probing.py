@@ -15,12 +15,14 @@ from endpoint_functions.models import needs
 from endpoint_functions.objectives import Objective
 from endpoint_functions.wire.messages import Assignment, Count, Json, Task, parse
 from endpoint_functions.wire.replies import ReplyModel, Seconds
+from orchestrator.check import sizes
 from orchestrator.check.differences import compare_sites
 from orchestrator.check.forecast import Forecast, explain
 from orchestrator.check.result import Check
 from orchestrator.check.row import Row
 from orchestrator.check.table import Findings
 from orchestrator.check.view import Refresh, showing
+from orchestrator.results.frozen_base import with_base_by_name
 from orchestrator.results.model_building import make_job
 from orchestrator.session.exchange import AbsentError, Exchange
 from orchestrator.session.roster import SiteSession
@@ -143,6 +145,8 @@ class _Probe:
         row.state, row.traceback = "failed", getattr(error, "remote_traceback", "")
         row.locked |= NOT_OPEN in str(error)
         row.problems.append(str(error).removeprefix(site.label).lstrip(":, "))
+        if "out of memory" in str(error) and not site.training.checkpointing:
+            row.warnings.append("Training(checkpointing=True) would keep far fewer activations")
 
     def _take_hello(self, site: SiteSession) -> None:
         row, hello = self._rows[site], site.hello
@@ -235,6 +239,7 @@ class _Probe:
         if not self._built or self._built[-1].agreed != schema:
             make = partial(make_job, self._model, objective=self._objective)
             job = suited_job(self._session.privacy, self._model, schema, make)
+            job = with_base_by_name(job, self._objective, None)
             stored = store_weights(job, self._session.store, str(len(self._built)))
             self._built.append(_Built(schema, job, *stored))
         return self._built[-1]
@@ -247,10 +252,34 @@ class _Probe:
         )
         wanted = space_needed(built.weights, built.frozen)
         wanted += space_for_optimizers(site, built.job.roles, self._objective)
+        row.disk_bytes = wanted
+        self._forecast(site, built)
         if row.free_bytes is not None and row.free_bytes < wanted:
             row.problems.append(
                 f"its workspace {row.workspace} has {size(row.free_bytes)} free, and a run may "
                 f"need {size(wanted)}. Free some space, or choose another with Site(workspace=...)"
+            )
+
+    def _forecast(self, site: SiteSession, built: _Built) -> None:
+        row, hello, job = self._rows[site], site.hello, built.job
+        if hello is None or not site.spec.trains:
+            return
+        row.device_bytes = needed = sizes.device_bytes(job, site.training, hello.gpus)
+        if hello.gpu_bytes and needed > sizes.USABLE * hello.gpu_bytes:
+            (row.problems if needed > hello.gpu_bytes else row.warnings).append(
+                f"weights, gradients and optimizer take {size(needed)} of its GPU's "
+                f"{size(hello.gpu_bytes)}, before any activations. "
+                + sizes.way_to_fit(job, site.training, hello.gpus, hello.gpu_bytes)
+            )
+        rows = self._rows.values()
+        if (most := max(each.device_bytes or 0 for each in rows)) >= sizes.WORTH_SAYING:
+            model = built.weights.path.stat().st_size
+            folder = space_needed(built.weights, built.frozen) + len(rows) * model
+            self._findings.forecast = (
+                f"A site needs up to {size(most)} on each device, before activations, and "
+                f"{size(max(each.disk_bytes or 0 for each in rows))} of disk. The orchestrator "
+                f"needs {size(sizes.ORCHESTRATOR_COPIES * model)} of memory and {size(folder)} "
+                "of disk."
             )
 
     def _take_evaluation(self, exchange: Exchange) -> None:

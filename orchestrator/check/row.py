@@ -26,6 +26,10 @@ class Row:
     classes: list[str] | None = None
     step_seconds: float | None = None
     peak_bytes: int | None = None
+    device_bytes: int | None = None
+    """What one process will hold of weights, gradients and optimizer, by arithmetic."""
+    disk_bytes: int | None = None
+    """What a run may need in its workspace."""
     round_bytes: int | None = None
     """The model down and the site's update up, uncompressed."""
     noise: float | None = None

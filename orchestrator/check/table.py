@@ -54,6 +54,8 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Warnings that the data does not mean the same at every site, or is not what it seems."""
+    forecast: str = ""
+    """The memory and disk of a run, if they are large enough to matter."""
     complete: bool = False
 
     def all_problems(self) -> list[str]:
@@ -95,7 +97,8 @@ class Findings:
     def warning_notes(self) -> list[tuple[str, str]]:
         texts = self._of_sites(lambda row: row.warnings)
         of_sites = [f"{sites_named(names)}: {text}" for text, names in texts.items()]
-        return [("Warning", text) for text in self.doubts + of_sites + self.warnings]
+        notes = [("Warning", text) for text in self.doubts + of_sites + self.warnings]
+        return notes + [("Forecast", self.forecast)] * bool(self.forecast)
 
     def _of_sites(self, read: Callable[[Row], list[str]]) -> dict[str, list[str]]:
         """The sites that say each text."""

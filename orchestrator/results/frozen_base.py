@@ -15,6 +15,7 @@ from endpoint_functions.common.weights import live_tensors
 from endpoint_functions.job.parts import Job
 from endpoint_functions.models import Model
 from endpoint_functions.models.backbone import FrozenBackbone, hash_of
+from endpoint_functions.models.four_bits import as_rounded, is_quantized
 from endpoint_functions.objectives import Objective
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.tensors import Tensors
@@ -47,10 +48,10 @@ def stored_facts(job: Job) -> Json:
 
 def all_frozen(job: Job, stored: Tensors) -> Tensors:
     """The frozen tensors in the folder, and those of the base."""
-    if job.backbone is None:
-        return stored
-    tensors = live_tensors(job.model)
-    return ChainMap({name: tensors[name] for name in job.backbone.hashes}, stored)  # type: ignore[arg-type]
+    if job.backbone:
+        tensors = live_tensors(job.model)
+        stored = ChainMap({name: tensors[name] for name in job.backbone.hashes}, stored)  # type: ignore[arg-type]
+    return as_rounded(job.model, stored) if is_quantized(job.named) else stored
 
 
 def stored_model(info: Json) -> Model | None:

@@ -11,6 +11,7 @@ from torch import nn
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.weights import live_tensors
 from endpoint_functions.models import Model
+from endpoint_functions.models.four_bits import as_rounded, is_quantized, packed_layers
 from endpoint_functions.objectives import Objective
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.tensors import Tensors
@@ -38,6 +39,10 @@ def trained_model(
     else:
         model, from_base = _built(template, info, pretrained=False), {}
     _fill(model, weights, info["aliases"], from_base)
+    if is_quantized(named):
+        rounded = as_rounded(model, live_tensors(model))
+        for name, layer in packed_layers(model).items():
+            layer.weight.data = rounded[name].contiguous()
     origin = Origin(
         dict(info["schema"]),
         objective_name=info["objective"],

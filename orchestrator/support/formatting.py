@@ -68,7 +68,7 @@ def size(count: float) -> str:
 
 
 def is_share(metric: str) -> bool:
-    return metric.endswith("accuracy")
+    return metric.endswith(("accuracy", "exact_match"))
 
 
 def title(metric: str) -> str:

@@ -8,8 +8,12 @@ from endpoint_functions.common.checks import check_count, use_plain_numbers
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data import Data
 from endpoint_functions.data.description import recipe_of
+from endpoint_functions.learners import Learner
+from endpoint_functions.models import Model
+from endpoint_functions.models.four_bits import is_quantized
 from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.base import feeds_itself
+from endpoint_functions.objectives.lightning import LightningSteps
 from endpoint_functions.objectives.survival import Survival
 from endpoint_functions.privacy.settings import Privacy
 from endpoint_functions.train.own_loss import has_own_loss, refuse_unused
@@ -134,6 +138,7 @@ class RunConfig:
                 f"{type(self.objective).__name__} makes its own batches, which neither a loop of "
                 "your own nor several processes can take. Leave out loop, processes and nodes"
             )
+        self._check_memory_savers(trainings)
         if isinstance(self.objective, Survival) and any(
             t.batch_size * t.accumulate == 1 and not t.loop for t in trainings
         ):
@@ -158,6 +163,28 @@ class RunConfig:
             compression=self.compression,
         )
         algorithm.check(setup)
+
+    def _check_memory_savers(self, trainings: Sequence[Training]) -> None:
+        by_sample = self.privacy is not None and self.privacy.unit != "client"
+        is_packed = isinstance(self.model, Model) and is_quantized(self.model)
+        if by_sample and (is_packed or any(training.checkpointing for training in trainings)):
+            raise FedspanError(
+                "privacy takes each sample's gradient, and cannot use checkpointing or quantize"
+            )
+        obstacles = {
+            type(self.algorithm).__name__: type(self.algorithm.learner) is not Learner,
+            "quantize": is_packed,
+            "privacy": self.privacy,
+            "secure_sum": self.secure_sum,
+            "a locked site": any(spec_of(site).public_key for site in self.sites),
+            "a LightningModule": isinstance(self.objective, LightningSteps),
+            "survival": isinstance(self.objective, Survival),
+        }
+        if any(each.shard for each in trainings) and (found := [*filter(obstacles.get, obstacles)]):
+            raise FedspanError(
+                f"shard does not work with {found[0]}. It suits open runs of FedAvg, the server "
+                "optimizers and DiLoCo, with or without LoRA"
+            )
 
     @property
     def planned_fits(self) -> int:

@@ -153,6 +153,7 @@ class Launch:
         job, frozen = prepare(config, self._settings, session, folder)
         spending.save()
         self._evaluator = Evaluator(config, session, job, frozen)
+        del job, frozen  # from here on, the weights are on disk
         self.progress.status = "running"
         finished = train_rounds(config, session, folder, self._evaluator, spending, self.progress)
         folder.commit()

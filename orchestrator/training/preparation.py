@@ -15,6 +15,7 @@ from endpoint_functions.common.hashing import digest
 from endpoint_functions.data.loading import forget, opened
 from endpoint_functions.job.parts import Job
 from endpoint_functions.objectives.lightning import LightningSteps, refuse_what_cannot_run
+from endpoint_functions.train import generation
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.roles import TensorRoles
 from endpoint_functions.wire.tensors import Tensors
@@ -114,6 +115,8 @@ def prepare(
     job = suited_job(config.privacy, config.model, schema, make)
     job = with_base_by_name(job, objective, folder.info if folder.state else None)
     _check_roles(job.roles, config)
+    if any(site.training.generate for site in session.sites):
+        generation.check_schema(job.schema)
     for site in session.sites if isinstance(objective, LightningSteps) else ():
         if not site.training.loop:
             refuse_what_cannot_run(job.model, compiles=site.training.compile)

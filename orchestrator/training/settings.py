@@ -21,7 +21,7 @@ from orchestrator.training.changes import changed_settings, refuse
 from orchestrator.training.config import RunConfig
 
 # These change how fast a round is, not what it gives.
-_FREE = ("eval_batch_size", "evaluate_local", "compile", "replay")
+_FREE = ("eval_batch_size", "evaluate_local", "compile", "replay", "checkpointing", "generate")
 
 
 def settings_of(config: RunConfig) -> dict[str, str]:

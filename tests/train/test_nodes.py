@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,13 +19,14 @@ from tests.services import started_endpoints
 from tests.services.fixtures import needs_isolated
 from tests.services.machine import wait_for
 from tests.services.slurm import NODES, slurm_says
-from tests.shipping.cases import points
+from tests.shipping.cases import assert_weights, points
 from tests.train.spread import (
     CLIENTS,
     KEEPING,
     TRAINING,
     DiesOnce,
     Pulled,
+    Witness,
     addresses_until_killed,
     compare,
 )
@@ -71,6 +73,25 @@ def test_two_slurm_nodes_take_the_steps_of_one_process_though_a_rank_is_lost(
         wait_for(lambda: "python" not in slurm_says("squeue", "--steps"), "the ranks to end", 30)
     assert objective.marker.exists()
     assert nodes_by_rank(tmp_path) == [NODES[0], NODES[0], NODES[1], NODES[1]]
+    wait_for(lambda: not slurm_says("squeue", "--noheader"), "stop to end the job", 30)
+
+
+@pytest.mark.services
+def test_shards_on_two_slurm_nodes_equal_one_process_and_resume(slurm, service, tmp_path):
+    options = ["--scheduler=slurm", "--interface=lo", "--nodes=2", "--one-worker"]
+    options.append("--setup=export MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo")
+    sharded, objective = replace(KEEPING, nodes=2, shard=True), Located(tmp_path / "died")
+    with (
+        started_endpoints(service, "cluster", options=options) as (cluster,),
+        Federation([Site("cluster", partial(points, 21), endpoint=cluster.id)]) as federation,
+    ):
+        go = partial(federation.train, Witness(tmp_path / "log"), objective=objective)
+        alone = go(rounds=2, training=KEEPING)
+        go(rounds=1, training=sharded, out="run")
+        resumed = go(rounds=2, training=sharded, out="run", resume=True)
+    assert_weights(resumed.model, alone.model.state_dict(), tolerance=1e-4)
+    assert objective.marker.exists()
+    assert nodes_by_rank(tmp_path) == list(NODES[:2])
     wait_for(lambda: not slurm_says("squeue", "--noheader"), "stop to end the job", 30)
 
 

@@ -139,6 +139,18 @@ def built_in_numbers(agreed: Json) -> Callable[[str], list[int]]:
     return lambda text: [known.get(word, _UNKNOWN) for word in words(text)]
 
 
+def text_of(agreed: Json) -> Callable[[list[int]], str]:
+    """From numbers back to text, without the special tokens."""
+    if definition := definition_of(agreed, None):
+        return unpacked(definition).decode  # type: ignore[no-any-return]
+    if agreed["kind"] == "words":
+        known = dict(enumerate(agreed["words"], _FIRST))
+        return lambda numbers: " ".join(known[n] for n in numbers if n in known)
+    return lambda numbers: bytes(n - _FIRST for n in numbers if 0 <= n - _FIRST < 256).decode(
+        errors="replace"
+    )
+
+
 def agree_tokenizer(total: Json, needs: Json) -> Json:
     """The schema's "tokenizer", from the sites' choice and the model's own."""
     chosen, own = total["same"]["tokenizer"], needs.get("schema", {}).get("tokenizer")

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from endpoint_functions.common.device import download
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.site.guards.base import Guard, LastGuard, State
 from endpoint_functions.site.kind import Kind
@@ -17,6 +16,7 @@ from endpoint_functions.wire.tensors import (
     Group,
     TensorFile,
     layout_of,
+    on_cpu,
     write_tensors,
     writing_group,
 )
@@ -47,11 +47,7 @@ class LayoutGuard(Guard):
     def from_site(self, update: Update) -> Update:
         if self.task.compression and not self.worker.site.secure_sum:  # codecs work on the device
             return update
-        on_cpu = {
-            group: own if isinstance(own, TensorFile) else download(own)
-            for group, own in update.tensors.items()
-        }
-        return replace(update, tensors=on_cpu)
+        return replace(update, tensors={g: on_cpu(own) for g, own in update.tensors.items()})
 
 
 class PlainGuard(LastGuard):
@@ -66,13 +62,15 @@ class PlainGuard(LastGuard):
                 write_tensors(workspace.blob(names[group]), tensors)
                 continue
             codec, exact = codecs_for(task.compression)[1], self.worker.job.roles.buffers
+            if not isinstance(task.sends[group], str):  # a learner's own, such as counts
+                exact = frozenset(tensors)
             base = workspace.tensors(task.model_of(position)) if group == "model" else {}
             code = partial(write_patch, workspace.blob(names[group]), tensors, base, codec)
             carried, owed = residual_layout(layout_of(tensors), exact), _RESIDUAL + group
             if not (codec.lossy and carried):
                 code(exact=exact)
                 continue
-            draft = self.worker.closing.enter_context(workspace.draft(task))
+            draft = self.worker.draft()
             with writing_group(draft, owed, carried) as put:
                 code(exact=exact, residual=state.get(owed), put_residual=put)
             state[owed] = Group(TensorFile(draft, trusting=True), owed)

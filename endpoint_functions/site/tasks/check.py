@@ -12,6 +12,8 @@ from endpoint_functions.privacy.accountant import Accountant, Work
 from endpoint_functions.site.guards.privacy import ONE_RELEASE, is_by_client
 from endpoint_functions.site.kind import ANY_UNIT, Kind, every_study
 from endpoint_functions.site.worker import Worker
+from endpoint_functions.train.client import Client
+from endpoint_functions.train.distributed.sharded import everywhere
 from endpoint_functions.train.measure import measure
 from endpoint_functions.train.private.choice import client_for
 from endpoint_functions.train.private.units import rate_and_steps
@@ -35,7 +37,7 @@ def check(worker: Worker, share: int) -> None:
     if loss is not None and not math.isfinite(loss):  # that is the news, and the weights are NaN
         worker.reply.entries["loss"] = loss
     elif not is_blind:
-        _evaluate_a_batch(worker)
+        everywhere(client, _evaluate_a_batch)
     memory = None if is_blind else peak_memory(worker.device)
     worker.reply.entries |= {"seconds": seconds, "memory": memory}
     if worker.accountant:
@@ -56,14 +58,14 @@ def _forecast(worker: Worker, accountant: Accountant) -> Json:
     return accountant.forecast(smallest, work)._asdict()
 
 
-def _evaluate_a_batch(worker: Worker) -> None:
+def _evaluate_a_batch(worker: Worker, client: Client) -> None:
     training, first = worker.training, worker.site.first_client
     held_out = (worker.samples(first + place)[1] for place in range(len(worker.site.clients)))
     if samples := next(filter(len, held_out), None):
         worker.replica.arrange(channels_last=False)
         batch = FirstBatch(samples, training.eval_batch_size or training.batch_size)
         counts = measure(
-            worker.replica.model, worker.objective, batch, training, worker.device, worker.notice
+            client.model, worker.objective, batch, training, worker.device, worker.notice
         )
         metrics_of(worker.objective, counts)
 

@@ -28,6 +28,7 @@ from endpoint_functions.study.profile import Profile
 from endpoint_functions.study.terms import Closed, Study
 from endpoint_functions.train.batched.choice import pooled_training
 from endpoint_functions.train.client import Client
+from endpoint_functions.train.distributed.sharded import everywhere
 from endpoint_functions.train.measure import Counts, add_counts, measure
 from endpoint_functions.train.private.choice import client_for
 from endpoint_functions.train.private.evaluation import as_counts, exact_table
@@ -74,7 +75,7 @@ def _client_by_client(
     total: ByPrefix = {prefix: {} for prefix in parts}
     for assignment in assignments:
         with worker.failing_alone(assignment.client):
-            measured = _of_client(worker, _with_model(worker, assignment))
+            measured = everywhere(_with_model(worker, assignment), _of_client)
             metrics: dict[str, float] = {}
             for prefix, counts in measured.items():
                 if counts and listed:
@@ -156,7 +157,7 @@ def _in_one_pass(worker: Worker, assignments: Sequence[Assignment]) -> ByPrefix 
     """None where that might not give what their own turns would. Those also name any failure."""
     has_own_models = _is_personal(worker) or any(part.groups for part in assignments)
     personalizes = type(worker.learner).personalize is not Learner.personalize
-    if has_own_models or personalizes:
+    if has_own_models or personalizes or worker.training.shard:
         return None
     clients = tuple(assignment.client for assignment in assignments)
     measured = {}

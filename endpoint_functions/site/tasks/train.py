@@ -102,7 +102,7 @@ def _accept(worker: Worker, turn: Turn, position: int) -> tuple[Update, Counts]:
         worker.guards.send(reply, position, update, client.state)
     if trains and client.state:
         try:
-            worker.workspace.write_state(assignment, task, client.state)
+            worker.write_state(assignment, client)
         except Exception:  # without its state, the client's update must not count
             reply.updates = [header for header in reply.updates if header.position != position]
             raise

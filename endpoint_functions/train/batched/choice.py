@@ -97,6 +97,7 @@ def _is_ordinary(worker: WorkerView) -> bool:
     training, replica = worker.training, worker.replica
     return (
         training.replay is not False
+        and not training.checkpointing
         and capabilities(worker.device).batched_operations
         and is_pure(worker.objective)
         and is_plain_sgd(training)

@@ -22,7 +22,7 @@ from torch.distributed.elastic.multiprocessing import (
     start_processes,
 )
 
-from endpoint_functions.train.distributed.ranks import assist
+from endpoint_functions.train.distributed.ranks import Order
 from endpoint_functions.train.distributed.rendezvous import (
     LONGEST_WAIT,
     NODES_STARTED,
@@ -78,7 +78,8 @@ def _serve(rendezvous: Rendezvous, rank: int) -> None:
         for number in itertools.count(1):
             store = store_of_fit(pool_store, number)
             store.wait(["ordered"], LONGEST_WAIT)
-            assist(rendezvous.read_order(number), rank, store)
+            order: Order = rendezvous.read_order(number)
+            order.assist(order, rank, store)
             sys.stdout.flush()
     except Exception as error:
         rendezvous.write_error(rank, error)

@@ -32,6 +32,7 @@ from endpoint_functions.train.distributed.rendezvous import Store
 from endpoint_functions.train.fit import Fit, fit
 from endpoint_functions.train.lightning import LightningOptimization, optimization_for
 from endpoint_functions.train.optimization import Optimization
+from endpoint_functions.train.replica import Replica
 from endpoint_functions.train.settings import Training
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.tensors import Tensors
@@ -69,12 +70,14 @@ class _SharedFit:
 class Order:
     """What the ranks above 0 are given for one fit."""
 
+    assist: Callable[["Order", int, Store], None]
+    """What each does, given its rank."""
     reopen: Callable[[str], WorkerView]
     devices: dict[int, str]
     seeds: dict[int, int]
     """So that dropout differs between ranks."""
     shared: bytes
-    """A pickled `_SharedFit`, which can be read only once the user's modules can be imported."""
+    """Pickled, as it can be read only once the user's modules can be imported."""
 
 
 def fit_data_parallel(
@@ -113,12 +116,28 @@ def fit_data_parallel(
         placement=placement,
         threads=max(1, threads // placement.processes),
     )
-    others = range(1, placement.world_size)
+    with leading(worker, placement, cloudpickle.dumps(shared), _assist):
+        for tensors in (kept, *state.values()):
+            for tensor in tensors.values():
+                group.broadcast(tensor.detach().to(worker.device).contiguous())
+        return _fit(worker, objective, batches, optimization, shared, correct)
+
+
+@contextlib.contextmanager
+def leading(
+    worker: WorkerView,
+    placement: Placement,
+    shared: bytes,
+    assist: Callable[[Order, int, Store], None],
+) -> Iterator[None]:
+    """Within it, the worker is rank 0 of a group whose other ranks run `assist`."""
+    others, threads = range(1, placement.world_size), torch.get_num_threads()
     order = Order(
+        assist=assist,
         reopen=worker.reopener(),
         devices={rank: placement.device_of(rank, worker.device) for rank in others},
         seeds={rank: int(torch.randint(2**32, ())) for rank in others},
-        shared=cloudpickle.dumps(shared),
+        shared=shared,
     )
     with rank_pool.borrowed(placement, worker.shared_folder) as pool:
         if dist.is_initialized():
@@ -130,10 +149,7 @@ def fit_data_parallel(
         try:
             with pool.watched(group.abort):
                 group.join(store, placement, 0, worker.device, worker.task.deadline)
-                for tensors in (kept, *state.values()):
-                    for tensor in tensors.values():
-                        group.broadcast(tensor.detach().to(worker.device).contiguous())
-                return _fit(worker, objective, batches, optimization, shared, correct)
+                yield
         except BaseException:
             group.abort()  # or leaving it would wait for ranks that will never come
             raise
@@ -142,7 +158,7 @@ def fit_data_parallel(
             group.leave()
 
 
-def assist(order: Order, rank: int, store: Store) -> None:
+def _assist(order: Order, rank: int, store: Store) -> None:
     """One fit, as a rank above 0. If it fails, it stays in the group, to write its error first."""
     worker = order.reopen(order.devices[rank])
     replica = worker.replica  # this makes the user's modules importable, so it comes first
@@ -160,12 +176,16 @@ def assist(order: Order, rank: int, store: Store) -> None:
     kept = _received(shared.kept, worker.device)
     state |= {name: _received(layout, worker.device) for name, layout in shared.state.items()}
     optimization = optimization_for(worker, shared.training, shared.lr, kept)
-    for seed_with in (torch.manual_seed, random.seed, np.random.seed):
-        seed_with(order.seeds[rank])
+    seed_rank(order.seeds[rank])
     _fit(worker, objective, batches, optimization, shared, correct=None)
     group.leave()
     del kept, state, objective, optimization  # so that `finish` gives their memory back
     worker.finish()
+
+
+def seed_rank(seed: int) -> None:
+    for seed_with in (torch.manual_seed, random.seed, np.random.seed):
+        seed_with(seed)
 
 
 def _layout(tensors: Tensors) -> dict[str, tuple[torch.Size, torch.dtype]]:
@@ -198,7 +218,7 @@ def _fit(
         group.broadcast_gradients(replica.trainable)
 
     torch.set_num_threads(shared.threads)
-    steps = _own_steps(batches, shared, fewest=2 if replica.has_batch_norm else 1)
+    steps = own_steps(batches, shared.micro_batches, replica)
     corrected = correct_everywhere if shared.corrected else None
     if isinstance(optimization, LightningOptimization):
         for tensor in replica.model.state_dict().values():
@@ -218,15 +238,15 @@ def _fit(
             optimization=optimization,
             correct=corrected,
             memory={},
-            accumulate=partial(_Shared, averaging),
+            accumulate=partial(SharedAccumulation, averaging.forward),
         )
     return own if own.loss is None else replace(own, loss=group.mean(own.loss))
 
 
-def _own_steps(batches: Batches, shared: _SharedFit, fewest: int) -> Iterator[MicroBatches]:
+def own_steps(batches: Batches, micro_batches: int, replica: Replica) -> Iterator[MicroBatches]:
     """One rank's parts of each step, with weights that undo the averaging over ranks."""
-    ranks = shared.placement.world_size
-    all_parts = ranks * shared.micro_batches
+    ranks, fewest = dist.get_world_size(), 2 if replica.has_batch_norm else 1
+    all_parts = ranks * micro_batches
     places = range(dist.get_rank(), all_parts, ranks)
     pending: deque[tuple[int, list[float]]] = deque()  # steps that a loader has read ahead
 
@@ -241,7 +261,7 @@ def _own_steps(batches: Batches, shared: _SharedFit, fewest: int) -> Iterator[Mi
 
     own_parts = batches.read(cut())
     while True:
-        step = list(itertools.islice(own_parts, shared.micro_batches))
+        step = list(itertools.islice(own_parts, micro_batches))
         [goes_on] = group.agree([bool(step)])  # only rank 0 watches the clock
         if not goes_on:
             return
@@ -249,13 +269,13 @@ def _own_steps(batches: Batches, shared: _SharedFit, fewest: int) -> Iterator[Mi
         yield list(zip(step, weights, strict=True))
 
 
-class _Shared(Accumulation):
-    def __init__(self, averaging: "_Averaging", *arguments: Any) -> None:
+class SharedAccumulation(Accumulation):
+    def __init__(self, forward: Callable[..., Tensor], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._averaging, self.processes = averaging, dist.get_world_size()
+        self._forward, self.processes = forward, dist.get_world_size()
 
     def forward(self, loss: Callable[[], Tensor], *, ends_step: bool) -> Tensor:
-        return self._averaging.forward(loss, ends_step)
+        return self._forward(loss, ends_step)
 
     def mean_over_processes(self, value: Tensor | float) -> Tensor:
         total = torch.zeros((), device=self._parameters[0].device) + value
@@ -266,7 +286,7 @@ class _Shared(Accumulation):
         return group.concatenate(rows)
 
 
-class _LossModule(nn.Module):
+class LossModule(nn.Module):
     """Holds a model and computes any loss of it, so that the objective sees the plain model."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -286,7 +306,7 @@ class _Averaging:
 
     def __init__(self, model: nn.Module) -> None:
         self._parallel = nn.parallel.DistributedDataParallel(
-            _LossModule(model), find_unused_parameters=True
+            LossModule(model), find_unused_parameters=True
         )
 
     def forward(self, loss: Callable[[], Tensor], ends_step: bool) -> Tensor:

@@ -4,6 +4,7 @@ import math
 
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.train.client import KEPT, Client
+from endpoint_functions.train.distributed.sharded import ShardedClient
 from endpoint_functions.train.private.client import PrivateClient
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.messages import Assignment
@@ -14,6 +15,10 @@ def client_for(
 ) -> Client:
     """Under privacy by client it is an ordinary one, whose change is clipped on its way out."""
     accountant = worker.accountant
+    if worker.training.shard:
+        if accountant or worker.limits:
+            raise RefusalError("a private or locked site cannot shard its model. Leave out shard")
+        return ShardedClient(worker, assignment, micro_batches=micro_batches, stop_at=stop_at)
     if accountant is None or accountant.privacy.unit == "client":
         client = Client(worker, assignment, micro_batches=micro_batches, stop_at=stop_at)
     else:

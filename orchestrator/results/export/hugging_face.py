@@ -14,6 +14,7 @@ from torch import nn
 
 from endpoint_functions.common.errors import require
 from endpoint_functions.data.text.tokenizers import START
+from endpoint_functions.models.four_bits import is_quantized
 from endpoint_functions.wire.messages import Json
 from orchestrator.results.export.network import Network, Pairs
 from orchestrator.results.frozen_base import stored_model
@@ -26,7 +27,7 @@ _GENERATION = """\
 {imports}
 
 tokenizer = AutoTokenizer.from_pretrained(".")
-model = {loader}.from_pretrained(".")
+model = {loader}.from_pretrained("."{options})
 prompt = {prompt}
 tokens = model.generate(**prompt, max_new_tokens=20)
 print(tokenizer.decode(tokens[0], skip_special_tokens=True))"""
@@ -59,6 +60,8 @@ def _save(model: Any, info: Json, folder: Path, base: str | None = None) -> Netw
     files = "a Hugging Face model"
     is_seq2seq = loader == "AutoModelForSeq2SeqLM"
     imports = f"from transformers import AutoTokenizer, {loader}"
+    settings: Json = {}
+    options = ""
     if base:
         model.save_pretrained(folder)
         changes = {"base_model_name_or_path": base, "task_type": _PEFT_TASKS.get(loader)}
@@ -67,6 +70,14 @@ def _save(model: Any, info: Json, folder: Path, base: str | None = None) -> Netw
         # transformers' own loader leaves parts of some adapters out.
         loader = loader.replace("Auto", "AutoPeft") if loader in _PEFT_TASKS else "AutoPeftModel"
         imports = f"from peft import {loader}\nfrom transformers import AutoTokenizer"
+        if is_quantized(stored_model(info)):
+            settings["quantization"] = packing = {
+                "load_in_4bit": True,
+                "bnb_4bit_quant_type": "nf4",
+                "bnb_4bit_compute_dtype": schema.get("weights_dtype", "float32"),
+            }
+            libraries, imports = (*libraries, "bitsandbytes"), f"{imports}, BitsAndBytesConfig"
+            options = f", quantization_config=BitsAndBytesConfig(**{packing})"
     else:
         whole: Any = own_copy(model).float() if _is_adapted(model) else model  # or merging rounds
         if _is_adapted(model):
@@ -83,14 +94,19 @@ def _save(model: Any, info: Json, folder: Path, base: str | None = None) -> Netw
     if (folder / "tokenizer.json").exists():
         _save_tokenizer(network.config, schema, folder)
         if network.can_generate():
-            generation = _GENERATION.format(imports=imports, loader=loader, prompt=_prompt(info))
+            generation = _GENERATION.format(
+                imports=imports, loader=loader, options=options, prompt=_prompt(info)
+            )
     load, trial = load_adapter if base else load_hugging_face, partial(_on_tokens, model, schema)
-    settings = {"loader": loader}
+    settings["loader"] = loader
     return Network(load, trial, files, libraries, settings, "int64", generation, is_seq2seq)
 
 
 def _on_tokens(model: Any, schema: Json, loaded: Any) -> Pairs:
-    if {own.dtype for own in loaded.parameters()} != {own.dtype for own in model.parameters()}:
+    is_alike = {own.dtype for own in loaded.parameters()} == {o.dtype for o in model.parameters()}
+    if getattr(loaded, "is_quantized", False):
+        loaded.dequantize()
+    if not is_alike:
         is_float = all(own.dtype == torch.float32 for own in model.parameters())
         model, loaded = model if is_float else own_copy(model).float(), loaded.float()
     known = (
@@ -126,7 +142,7 @@ def _base_to_name(model: Any, info: Json) -> str | None:
     named = stored_model(info)
     if named is None:
         return str(model.active_peft_config.base_model_name_or_path or "") or None
-    if not named.pretrained or named.options.keys() - {"lora", "dtype"}:
+    if not named.pretrained or named.options.keys() - {"lora", "dtype", "quantize"}:
         return None
     if getattr(model.config, "is_decoder", False) and not info["schema"]["config"]["is_decoder"]:
         return None  # its published config would let it look ahead

@@ -25,8 +25,12 @@ def load_hugging_face() -> Any:
 @cache
 def load_adapter() -> Any:
     import peft
+    import transformers
 
-    return getattr(peft, preprocessing()["loader"]).from_pretrained(str(HERE)).eval()
+    options = {}
+    if packing := preprocessing().get("quantization"):
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**packing)
+    return getattr(peft, preprocessing()["loader"]).from_pretrained(str(HERE), **options).eval()
 
 
 def _with_weights(network: nn.Module) -> nn.Module:
