@@ -139,7 +139,7 @@ def rule():
     return names["Rule"]()
 
 
-@pytest.mark.parametrize("options", [{}, {"secure_sum": True}])
+@pytest.mark.parametrize("options", [{}, {"secure_sum": True}, {"compression": "int4"}])
 def test_a_message_is_summed_masked_and_counted(options):
     sites, executors = watched_sites(DATA)
     record = train(sites, network(), algorithm=rule(), **options).history[0]

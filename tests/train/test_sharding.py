@@ -71,15 +71,13 @@ def test_a_sharded_language_model_resumes_exactly_and_equals_one_process():
     sharded = replace(alone, checkpointing=True, **SHARDED)
     with Federation(sites) as federation:
         tune = partial(federation.train, model, objective="causal_lm", algorithm=DiLoCo())
-        expected, whole = (tune(rounds=2, training=each) for each in (alone, sharded))
+        expected, whole = tune(rounds=3, training=alone), tune(rounds=2, training=sharded)
         tune(rounds=1, training=sharded, out="run")
         resumed = tune(rounds=2, training=sharded, out="run", resume=True)
-        tune(rounds=1, training=sharded, out="moved")
-        moved = tune(rounds=2, training=alone, out="moved", resume=True, accept_changes=True)
-    assert_same_bits(resumed.model, whole.model)
-    for run in (whole, moved):
-        assert_weights(run.model, expected.model.state_dict(), tolerance=1e-4)
-        assert_same_history(run, expected)
+        assert_same_bits(resumed.model, whole.model)
+        moved = tune(rounds=3, training=alone, out="run", resume=True, accept_changes=True)
+    assert_weights(moved.model, expected.model.state_dict(), tolerance=1e-4)
+    assert_same_history(moved, expected)
 
 
 @pytest.mark.slow
