@@ -106,7 +106,7 @@ def read(name: str, path: Path) -> tuple[float, int]:
     kind, process = KINDS[name], psutil.Process()
     source = data.Data(path, holdout=0, **dict(kind.options))
     objective, before, started = as_objective(kind.objective), owned(), time.process_time()
-    schema = data.agree_schema({"here": survey([source], objective)["summary"]}, objective, None)
+    schema = data.agree_schema({"here": survey([source], objective)["summary"]}, objective, {})
     samples, _ = data.load(source, schema, objective, torch.device("cpu"))
     most = owned()
     for number, _ in enumerate(samples.batches(torch.randperm(len(samples)).split(64))):
