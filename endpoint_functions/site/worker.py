@@ -21,6 +21,7 @@ from endpoint_functions.common.cache import LRUCache
 from endpoint_functions.common.device import (
     choose_device,
     fallback_notice,
+    is_spoiled,
     raise_if_task_is_over,
     release_memory,
     upload,
@@ -50,6 +51,7 @@ from endpoint_functions.train.distributed.sharded import Skeleton
 from endpoint_functions.train.limits import Limits
 from endpoint_functions.train.replica import Replica
 from endpoint_functions.train.settings import Training
+from endpoint_functions.train.snapshot import is_known
 from endpoint_functions.wire.messages import Assignment, Json, Task
 from endpoint_functions.wire.replies import MOST_NOTICES, ClientFailure, RemoteError, Reply
 from endpoint_functions.wire.roles import reply_layouts
@@ -77,6 +79,7 @@ class _Memory(threading.local):
         self.pooled: LRUCache[data.Samples] = LRUCache(most_items=1)
         self.made: LRUCache[dict[Hashable, Any]] = LRUCache(most_items=1)
         self.optimizers: dict[Hashable, dict[str, Tensors]] = {}
+        self.uploaded: LRUCache[Tensors] = LRUCache(most_items=2)
         self.replicas: LRUCache[tuple[Job, Replica]] = LRUCache(most_items=1)
 
 
@@ -289,8 +292,20 @@ class Worker:
     def received(self) -> dict[str, Tensors]:
         """The task's groups on the device, read once for all its clients."""
         if not self._received:
-            self._received = {group: self.read(blob) for group, blob in self.task.groups.items()}
+            self._received = {group: self._shared(blob) for group, blob in self.task.groups.items()}
         return self._received
+
+    def _shared(self, blob: str) -> Tensors:
+        """An evaluation and the next round are sent the same model, which then crosses once."""
+        if not self._has_room or not is_known(type(self.learner).__module__):  # it may write to it
+            return self.read(blob)
+        key = self.task.launch, self.workspace.folder, blob, self.device
+        return _memory.uploaded.get(key, partial(self.read, blob))
+
+    @property
+    def _has_room(self) -> bool:
+        """Whether the GPU has had memory to spare for further lanes."""
+        return "_built" in vars(self) and bool(self.replica.copies)
 
     def read_state(self, assignment: Assignment) -> dict[str, Tensors]:
         state = self.workspace.read_state(assignment)
@@ -347,4 +362,6 @@ class Worker:
         self._received = {}
         if "_built" in vars(self):
             self.replica.rest()
-        release_memory(self.device)
+        if not self._has_room or is_spoiled(self.device):  # lanes would only ask for it again
+            _memory.uploaded.clear()
+            release_memory(self.device)

@@ -18,8 +18,7 @@ from endpoint_functions.train.batched.choice import choose_groups
 from endpoint_functions.train.batched.steps import Trained, train_group
 from endpoint_functions.train.client import Client, end_turn
 from endpoint_functions.train.lanes import Lane, Lanes
-from endpoint_functions.train.private.choice import client_for
-from endpoint_functions.train.private.client import PrivateClient
+from endpoint_functions.train.private.client import PrivateClient, client_for
 from endpoint_functions.train.replay import ReplayError
 from endpoint_functions.train.worker_view import WorkerView
 from endpoint_functions.wire.mean import Mean, Update

@@ -146,6 +146,18 @@ def test_clients_end_where_they_would_with_a_model_each(seed, monkeypatch):
     torch.testing.assert_close(run.model.state_dict(), due, rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
+def test_a_clients_other_processes_have_its_attributes():
+    clients = [
+        (inputs.double(), labels) for inputs, labels in (blobs(n, n).tensors for n in (8, 12))
+    ]
+    training = Training(lr=0.1, batch_size=4, shuffle=False, processes=2)
+    place = site("a", [TensorDataset(*own) for own in clients], device="cpu")
+    run = train([place], Net([counts, anneals]), rounds=2, training=training)
+    due = plain_loop(lambda: Net([counts, anneals]), clients, 2)
+    torch.testing.assert_close(run.model.state_dict(), due)
+
+
 def test_a_hooks_mask_follows_the_model_to_the_device(other_device):
     model, mask = small_net(), torch.arange(4) % 2
     model[0].weight.register_hook(lambda gradient: gradient * mask)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from endpoint_functions.learners import Learner
+from endpoint_functions.site.worker import Worker
 from endpoint_functions.train import cohort, replay, streams
 from orchestrator import FedspanError, Training
 from orchestrator.algorithms import Ditto, FedAvg, FedBN, FedNova, FedProx, Scaffold
@@ -364,6 +365,13 @@ def test_no_turn_reads_a_value_and_each_is_accepted_late_and_in_order(stand_in, 
     sites = [site("a", uneven([20] * 4), device="cpu")]
     train(sites, normed(), rounds=2, training=Training(batch_size=4))
     assert ", ".join(log[-8:]) == "take 0, take 1, take 2, end 0, take 3, end 1, end 2, end 3"
+
+
+def test_a_model_that_is_evaluated_and_then_trained_crosses_once(stand_in, monkeypatch):
+    read, blobs = Worker.read, []
+    monkeypatch.setattr(Worker, "read", lambda own, blob: blobs.append(blob) or read(own, blob))
+    stand_in.agree(normed(), [(own, own) for own in uneven()], rounds=3, evaluate_every=1)
+    assert len(blobs) == 6 + 4  # without lanes and with them
 
 
 def test_one_clients_failure_spoils_no_other_lane(gpu):

@@ -15,7 +15,7 @@ from endpoint_functions.site.worker import Worker
 from endpoint_functions.train.client import Client
 from endpoint_functions.train.distributed.sharded import everywhere
 from endpoint_functions.train.measure import measure
-from endpoint_functions.train.private.choice import client_for
+from endpoint_functions.train.private.client import client_for
 from endpoint_functions.train.private.units import rate_and_steps
 from endpoint_functions.wire.messages import Json
 

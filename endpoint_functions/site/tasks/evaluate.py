@@ -30,7 +30,7 @@ from endpoint_functions.train.batched.choice import pooled_training
 from endpoint_functions.train.client import Client
 from endpoint_functions.train.distributed.sharded import everywhere
 from endpoint_functions.train.measure import Counts, add_counts, measure
-from endpoint_functions.train.private.choice import client_for
+from endpoint_functions.train.private.client import client_for
 from endpoint_functions.train.private.evaluation import as_counts, exact_table
 from endpoint_functions.wire.messages import Assignment, Json
 from endpoint_functions.wire.replies import ClientResult

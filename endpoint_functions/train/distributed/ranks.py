@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from endpoint_functions.common.device import download
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.objectives import Objective
 from endpoint_functions.train.accumulation import Accumulation
@@ -61,7 +62,8 @@ class _SharedFit:
     micro_batches: int
     corrected: bool
     channels_last: bool
-    requires_grad: list[bool]
+    attributes: Tensors
+    """What the client has changed in the model besides its weights."""
     placement: Placement
     threads: int
 
@@ -112,7 +114,7 @@ def fit_data_parallel(
         micro_batches=micro_batches * batches.training.accumulate,
         corrected=correct is not None,
         channels_last=replica.channels_last,
-        requires_grad=[parameter.requires_grad for parameter in replica.model.parameters()],
+        attributes=download(replica.attributes.keep(worker.notice)),
         placement=placement,
         threads=max(1, threads // placement.processes),
     )
@@ -163,11 +165,10 @@ def _assist(order: Order, rank: int, store: Store) -> None:
     worker = order.reopen(order.devices[rank])
     replica = worker.replica  # this makes the user's modules importable, so it comes first
     shared: _SharedFit = cloudpickle.loads(order.shared)
+    replica.reset(shared.attributes)
     state: dict[str, Tensors] = {}
     objective = shared.objective(worker, state)
     replica.arrange(channels_last=shared.channels_last)
-    for parameter, wanted in zip(replica.model.parameters(), shared.requires_grad, strict=True):
-        parameter.requires_grad_(wanted)
     samples, _ = worker.samples(shared.client)
     batches = Batches(worker, samples, shared.training, shared.batch_seed)
     store.set(f"ready/{rank}", "")
