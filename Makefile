@@ -78,6 +78,7 @@ bench: system-packages
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.ssh
 	$(BIN)/python -m benchmarks.many_sites
+	$(BIN)/python -m benchmarks.regress
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gpu

@@ -81,7 +81,7 @@ def fitted(ask: Ask, family: str, names: Sequence[str]) -> Fit:
                 raise FedspanError(
                     "the terms give the outcome exactly. Leave out the one that does"
                 )
-            dispersion = -2 * best / (sums["rows"] - size)
+            dispersion = -2 * best / float(sums["rows"] - size)
         if distance <= _CONVERGED * dispersion or family == "linear":
             robust = inverse @ sums["scores"] @ inverse if "scores" in sums else None
             covariance = inverse * dispersion if robust is None else robust

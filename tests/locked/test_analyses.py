@@ -79,16 +79,19 @@ def check_the_tutorial(hospitals):
         exec("\n".join(script.splitlines()[-4:]), names)
     assert [path.read_text() for path in outputs] == expected
     assert Path("forest.pdf").read_bytes().startswith(b"%PDF")
-    for line in commands.splitlines():
-        with _own_imports(["heart"]):
-            fedspan(*line.split()[1:])
-    assert [path.read_text() for path in outputs] == expected
+    return commands.splitlines(), dict(zip(outputs, expected, strict=True))
 
 
 @pytest.mark.slow
 def test_the_tutorials_tables_and_forest_plot(open_clinics):
     names = ["cleveland", "hungarian", "switzerland", "va"]
-    check_the_tutorial(dict(zip(names, open_clinics(30, 30, 30, 30), strict=True)))
+    hospitals = dict(zip(names, open_clinics(30, 30, 30, 30), strict=True))
+    commands, tables = check_the_tutorial(hospitals)
+    for line, (path, expected) in zip(commands, tables.items(), strict=True):
+        path.unlink()
+        with _own_imports(["heart"]):
+            fedspan(*line.split()[1:])
+        assert path.read_text() == expected
 
 
 def test_a_study_of_analyses_alone(clinics):
