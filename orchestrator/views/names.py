@@ -59,6 +59,9 @@ def _what_differs(words: list[str], others: Sequence[set[str]]) -> str:
         # "Ward 3" and "Block B" need their first word.
         if word not in shared or (following not in shared and re.fullmatch(r"\d+|\w", following))
     ]
+    if cell_len(" ".join(kept)) > SITE_WIDTH and any(word[0].isupper() for word in kept):
+        # Such words as "upon" and "für" go first.
+        kept = [word for word in kept if len(word) > 4 or not (word.isalpha() and word.islower())]
     spelled = list(map(_letters, kept))
     for most in range(min(max(map(len, spelled)), SITE_WIDTH), _LEAST_OF_A_WORD, -1):
         cut = ("".join([*word[: most - 1], "…"] if len(word) > most else word) for word in spelled)

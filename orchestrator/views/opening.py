@@ -151,14 +151,13 @@ def _extent(summary: Summary) -> list[str]:
     size = counted(sum(client["samples"] for client in clients), unit)
     parts = ("test_samples", "validation_samples")
     held_out = sum(client.get(part) or 0 for client in clients for part in parts)
-    verb = "It was to learn" if not summary.done else "It learned"
-    if results.is_alone:
-        verb, size = "There is a model for each owner, which saw only its own part", f"of {size}"
-    else:
-        verb += " from"
+    verb = "learned" if summary.done else "was to learn"
     pooled = ", pooled in one place" if results.is_pooled else ""
     more = f", and {held_out:,} more were held out" if held_out else ""
-    return [f"{verb} {size} of {owners}{pooled}{more}.", *sentences]
+    if results.is_alone:
+        each = f"Each owner's model {verb} from its own data alone."
+        return [f"There are {size} of {owners}{more}.", each, *sentences]
+    return [f"It {verb} from {size} of {owners}{pooled}{more}.", *sentences]
 
 
 def _arguments(given: Sequence[str], before: str) -> list[str]:
@@ -261,7 +260,7 @@ def _trouble(summary: Summary) -> list[str]:
     sentences += summary.resumes
     for ending in summary.results.info.get("resumed_after", ())[-1:]:
         for event in ending["events"][:1]:
-            cause = printable(" ".join(event["message"].split()), 300).rstrip(".")
+            cause = printable(event["message"].partition("\n")[0], 300).rstrip(".:")
             sentences.append(f"In round {ending['round']:,}: {cause}.")
     if summary.status == "killed":
         sentences.append("The run's process ended without closing it. It can be resumed.")

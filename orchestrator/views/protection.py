@@ -52,7 +52,7 @@ def _locks(results: Results) -> list[str]:
     sites = results.info.get("sites", ())
     locked = [site["name"] for site in sites if site.get("locked")]
     unlocked = [site["name"] for site in sites if not site.get("locked")]
-    if not locked:
+    if not locked or "settings" not in results.info:  # before that, none may have approved it
         return []
     if not unlocked:
         return ["Every site is locked to the study that it approved."]

@@ -1,6 +1,7 @@
 """The notebooks, each executed from top to bottom in a real kernel."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import pytest
 from orchestrator.storage.history import read_history
 from tests.services import wait_for
 from tests.services.machine import ROOT
+from tests.views.browser import box, show, texts
 from tests.views.kernels import notebook, shown
 
 NAMES = [
@@ -94,10 +96,14 @@ def write_hospitals(folder):
 
 
 @pytest.mark.slow
-def test_the_heart_study_goes_from_raw_files_to_an_export(tmp_path):
+def test_the_heart_study_goes_from_raw_files_to_an_export(browser, tmp_path):
     ill = write_hospitals(tmp_path / "heart")["va"]
     with notebook(tmp_path) as book:
-        executed(book, "heart_study")
+        cells = executed(book, "heart_study")
+        again = book.run(code_cells("heart_study")[-1].source)
+        assert shown(again, "text/plain") == shown(cells[-1], "text/plain")
+        assert book.value("[each['prediction'] for each in predictions]") == "['yes', 'no']"
+        book.run("predictions = run.predict(data['va'])")
         assert "chol" in book.value("description.warnings")
         book.run("held = [[r.history[-1]['test_samples'] for r in own] for own in runs.values()]")
         assert book.value("held[0] == held[1] == held[2], sum(held[0])") == "(True, 460)"
@@ -109,7 +115,15 @@ def test_the_heart_study_goes_from_raw_files_to_an_export(tmp_path):
             book.value("outside['site'], sum(right) / 100 == outside['test_accuracy']")
             == "('va', True)"
         )
-    assert (tmp_path / "heart-model/model.pt2").exists()
+    assert list(tmp_path.glob("runs/*/export/model.pt2"))
+    show(browser, "".join(shown(cells[3])))
+    lines = texts(browser, "details.fedspan")
+    assert len(lines) == 14 and box(browser, "body")["height"] < 1000
+    assert re.fullmatch(r"finished logistic, Pooled, fold 1: test accuracy \S+ round 10", lines[5])
+    assert texts(browser, ".run")[-1] == "logistic, Pooled, fold 4"
+    show(browser, shown(cells[4])[0])
+    assert texts(browser, "thead th") == ["", "alone", "federated", "pooled"]
+    assert len(texts(browser, "td")) == 3 * 6
 
 
 @pytest.mark.slow

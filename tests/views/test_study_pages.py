@@ -139,7 +139,7 @@ def test_short_names_keep_what_differs_in_any_order_and_company():
     short = site_names(WARDS)
     for name, (city, unit, k) in WARDS.items():
         assert re.fullmatch(f"{city[:5]}.* {unit[:5]}.* Ward {k}", short[name])
-    assert short[next(iter(WARDS))] == "Leeds Cardiology Ward 1"
+    assert {"Leeds Cardiology Ward 1", "Newcastle Tyne Oncology Ward 12"} < set(short.values())
     german = [f"Universitätsklinikum {city}, Klinik für Innere Medizin" for city in ("Ulm", "Jena")]
     names = [*WARDS, *german, "va", "x" * 50 + "1" + "y" * 50, "x" * 50 + "2" + "y" * 50]
     mixed = site_names(random.Random(0).sample(names, len(names)))
