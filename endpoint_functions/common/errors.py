@@ -13,7 +13,7 @@ class FedspanError(Exception):
     """Base of every error raised on purpose. Its message names the cause and the fix."""
 
     when_made: ClassVar[list[Callable[["FedspanError"], None]]] = []
-    """The orchestrator adds a function by which each is shown without fedspan's own frames."""
+    """Each is called with every new error, so that it can be shown without our own frames."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
