@@ -51,7 +51,8 @@ def timeline(results: Results) -> canvas.Plot:
             axes.broken_barh(bars, (level - 0.36, 0.72), facecolors=tone, linewidth=0)
     axes.vlines(spans.cumsum()[:-1] / scale, -0.5, len(names) - 0.5, color="white", linewidth=0.8)
     axes.set(xlim=(0, spans.sum() / scale or 1), ylim=(len(names) - 0.5, -0.5))
-    axes.set_xlabel(f"{unit}; each span is {counted(per_span, 'round')}")
+    label = f"{unit}; each span is {counted(per_span, 'round')}"
+    axes.set_xlabel(label, loc="right" if canvas.is_narrow() else "center")  # names take the left
     axes.spines["left"].set_visible(False)
     short = site_names(by_site)
     canvas.name_ticks(axes.yaxis, [short[name] for name in names])
