@@ -1,6 +1,7 @@
 """What a large model costs beside its steps: a round's time, and each process's memory."""
 
 import argparse
+import json
 import os
 import statistics
 import tempfile
@@ -8,6 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +20,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from benchmarks.common import print_table
-from orchestrator import Federation, Site, Training
+from orchestrator import Data, Federation, Model, Site, Training
 from orchestrator.algorithms import DiLoCo
 
 WIDTH, LAYERS = 2048, 30
 MODEL_BYTES = 4 * LAYERS * WIDTH * (WIDTH + 1)
+ADAMW = Training(optimizer="adamw", lr=1e-3, keep_optimizer=True, steps=1)
 
 
 def network() -> nn.Module:
@@ -65,7 +69,7 @@ def peaks() -> Iterator[dict[int, int]]:
     done, root = threading.Event(), psutil.Process()
 
     def watch() -> None:
-        while not done.wait(0.05):
+        while not done.wait(0.1):
             for process in (root, *root.children(recursive=True)):
                 try:
                     found[process.pid] = max(found.get(process.pid, 0), own_memory(process))
@@ -82,8 +86,7 @@ def peaks() -> Iterator[dict[int, int]]:
 
 
 def rounds(options: argparse.Namespace) -> None:
-    training = Training(optimizer="adamw", lr=1e-3, keep_optimizer=True, loop=set_gradients)
-    training = Training(**vars(training) | {"optimizer_options": {"fused": True}})
+    training = replace(ADAMW, loop=set_gradients, optimizer_options={"fused": True})
     sites = [Site(name, samples, workers=1) for name in "ab"]
     idle = own_memory(psutil.Process())
     with tempfile.TemporaryDirectory() as out:
@@ -106,13 +109,66 @@ def rounds(options: argparse.Namespace) -> None:
     )
 
 
-WORK = {"round": rounds}
+def workers_memory(model: Any, training: Training) -> int:
+    """Of the largest process below this one, in two rounds."""
+    with (
+        tempfile.TemporaryDirectory() as out,
+        peaks() as most,
+        Federation([Site("a", samples, workers=1)]) as federation,
+    ):
+        federation.train(model, training=training, rounds=2, evaluate_every=0, out=out)
+    return max(size for process, size in most.items() if process != os.getpid())
+
+
+def shards(options: argparse.Namespace) -> None:
+    idle = workers_memory(partial(nn.Linear, WIDTH, 8), ADAMW)
+    whole = workers_memory(network, ADAMW) - idle
+    part = workers_memory(network, replace(ADAMW, shard=True, processes=4)) - idle
+    print_table(
+        ["idle, MB", "one process, above that", "the largest of four", "ratio"],
+        [[idle // 10**6, whole // 10**6, part // 10**6, f"{part / whole:.2f}"]],
+    )
+
+
+def adapter(options: argparse.Namespace) -> None:
+    """LoRA on SmolLM2 in four bits."""
+    import peft
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = Model(name, pretrained=True, lora=8, quantize="nf4", dtype=options.dtype)
+    rows = [{"q": f"Code for {n}?", "a": f" The code is X{n}."} for n in range(10, 42)]
+    training = Training(optimizer="adamw", lr=2e-3, steps=6, batch_size=4, generate=10)
+    transformers.LlamaForCausalLM, peft.LoraConfig  # noqa: B018  (importing them takes memory)
+    idle = own_memory(psutil.Process())
+    with tempfile.TemporaryDirectory() as out:
+        Path(out, "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        data = Data(Path(out, "a.jsonl"), prompt="q", response="a", holdout=0.2)
+        with peaks() as most, Federation([Site("a", data, workers=1)]) as federation:
+            run = federation.train(
+                model, objective="causal_lm", training=training, rounds=3, out=Path(out, "run")
+            )
+        print(f"The orchestrator's memory grew by {(most[os.getpid()] - idle) / 1e6:.0f} MB.")
+        packing = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=run.model.dtype
+        )
+        loaded = peft.AutoPeftModelForCausalLM.from_pretrained(
+            run.export(Path(out, "export")), quantization_config=packing
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        asked = tokenizer("Code for 77?", return_tensors="pt")
+        for label, each in (("run.model", run.model), ("peft", loaded)):
+            print(label, repr(tokenizer.decode(each.generate(**asked, max_new_tokens=10)[0])))
+
+
+WORK = {"round": rounds, "shards": shards, "adapter": adapter}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=WORK)
     parser.add_argument("--compression")
+    parser.add_argument("--dtype", default="auto", help="of the adapter's base")
     parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     WORK[options.work](options)
