@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -39,6 +40,17 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Freeing a large file's blocks takes long, and falls to whoever closes it last: a thread."""
+    with suppress(FileNotFoundError):
+        held = path.open("rb") if path.stat().st_size > 1 << 26 else None
+        try:
+            path.unlink()
+        finally:
+            if held:
+                threading.Thread(target=held.close, daemon=True).start()
 
 
 def remove_drafts(folder: Path) -> None:

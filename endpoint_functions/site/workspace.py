@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from endpoint_functions.bootstrap import describe_error
-from endpoint_functions.common.atomic import sync, write_json
+from endpoint_functions.common.atomic import remove, sync, write_json
 from endpoint_functions.common.errors import BadReplyError, FedspanError
 from endpoint_functions.common.hashing import digest
 from endpoint_functions.common.locks import locked
@@ -221,4 +221,4 @@ def _files_in(folders: list[Path]) -> list[Path]:
 def _remove_older(folder: Path, task: Task, keep: set[str | None]) -> None:
     for path in folder.iterdir():
         if is_older(path.name, task.oldest_needed_round) and path.name not in keep:
-            path.unlink(missing_ok=True)
+            remove(path)

@@ -10,7 +10,7 @@ from torch import Tensor
 from endpoint_functions.common.atomic import link, replacing
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.wire.messages import is_hashed_blob, matches_its_hash, round_of
-from endpoint_functions.wire.tensors import Layout, TensorFile, Tensors, layout_of, write_stream
+from endpoint_functions.wire.tensors import Layout, TensorFile, Tensors, write_stream, write_tensors
 
 _RESTORE = "Restore the run folder from a copy, or start a new run from its model.safetensors"
 
@@ -89,9 +89,11 @@ class BlobStore:
         return self.open(name)
 
     def put(self, name: str, tensors: Tensors) -> StoredTensors:
-        if not isinstance(tensors, TensorFile):
-            return self.put_stream(name, layout_of(tensors), tensors.values())
-        link(tensors.path, self.path(name))
+        """For what a checkpoint may come to name."""
+        if isinstance(tensors, TensorFile):
+            link(tensors.path, self.path(name))
+        else:
+            write_tensors(self.path(name), tensors, to_sync=True)
         return self.open(name)
 
     def keep_only(self, names: Iterable[str], *, and_rounds_after: int | None = None) -> None:

@@ -38,8 +38,8 @@ def publish_compressed(
     patch, codec = store.path(step.patch), codecs_for(compression)[0]
     layout, left_out = layout_of(tensors), f"{name}.residual"
     with (
-        writing(store.path(name), layout) as put_decoded,
-        writing(store.path(left_out), residual_layout(layout, exact)) as put_residual,
+        writing(store.path(name), layout, to_sync=True) as put_decoded,
+        writing(store.path(left_out), residual_layout(layout, exact), to_sync=True) as put_residual,
     ):
         write_patch(
             patch,

@@ -47,7 +47,8 @@ class LossyCodec(Codec):
                 unread = iter(arrays)
                 new = self.decode(lambda *_: next(unread), base)
                 change -= _flat(new) - old
-                if math.isfinite(_peak(change)):  # rounding up can overflow the tensor's dtype
+                # Rounding up can overflow half precision.
+                if tensor.dtype.itemsize > 2 or math.isfinite(_peak(change)):
                     return Coded(self.name, arrays, new, change.reshape(tensor.shape))
         return Xor().encode(tensor, base, residual)
 
