@@ -89,7 +89,7 @@ class _Shards(Replica):
         self.trainable = [own for own in model.parameters() if own.requires_grad]
         self._staying_in_eval = [part for _, part, stays in parts_in_eval(model) if stays]
         self.has_batch_norm = skeleton.has_batch_norm
-        self.has_sparse_gradients = self.channels_last = False
+        self.has_sparse_gradients = self.channels_last = self._sets_only_modes = False
         self.replayer = None
 
     def after_training(self) -> None:
