@@ -38,7 +38,7 @@ LoadCode = Callable[[str], Sequence[Any]]
 _BUILT_IN = {"learners": LEARNERS, "objectives": OBJECTIVES}
 
 
-def describe_site(setup: SiteSetup) -> tuple[Json, list[Any]]:
+def site_to_json(setup: SiteSetup) -> tuple[Json, list[Any]]:
     """The description, and the user's objects that it refers to. Their hash goes under "code"."""
     code: list[Any] = []
     encode = partial(_encode, code=code)
@@ -82,7 +82,7 @@ def read_site(description: Json, load_code: LoadCode) -> SiteSetup:
     )
 
 
-def describe_job(job: Job) -> tuple[Json, list[Any]]:
+def job_to_json(job: Job) -> tuple[Json, list[Any]]:
     """The description, and the user's model if it has one."""
     code: list[Any] = []
     if job.named:

@@ -123,7 +123,7 @@ class RunFolder:
             (path / CHECKPOINT).unlink(missing_ok=True)
             if ours:
                 remove_logs(path)
-            self.describe(status="starting", created=time.strftime("%Y-%m-%dT%H:%M:%S%z"))
+            self.update_info(status="starting", created=time.strftime("%Y-%m-%dT%H:%M:%S%z"))
         (path / BLOBS).mkdir(exist_ok=True)
         self.store = BlobStore(path / BLOBS)
         self.state = self.checkpoint = load_state(path) if resumed else None
@@ -151,7 +151,7 @@ class RunFolder:
         if original:
             self.info["id"] = secrets.token_hex(8)
 
-    def describe(self, **facts: Any) -> None:
+    def update_info(self, **facts: Any) -> None:
         self.info.update(facts)
         self.write(RUN, self.info, indent=1)
 
@@ -186,7 +186,7 @@ class RunFolder:
         sync([self.path / CHECKPOINT])  # with its name, before a sweep takes the last one's blobs
         self.checkpoint, self._history_end = state, self._history_end + len(line)
         if self.proposed:
-            self.describe(**self.proposed)
+            self.update_info(**self.proposed)
             self.proposed = {}
         if line and state.round % PAGE == 0:
             save_outline(self.path, state.round)

@@ -8,7 +8,7 @@ from torch import nn
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.job.approved import built, fixed_training, is_free, module_of
-from endpoint_functions.job.description import describe_job, describe_site
+from endpoint_functions.job.description import job_to_json, site_to_json
 from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.models import Model, build_model
 from endpoint_functions.objectives import Objective
@@ -28,7 +28,7 @@ def namer_for(study: Study | None) -> Namer:
 
 def named_parts(setup: SiteSetup, namer: Namer) -> Json:
     """A setup's description, with names where that has code."""
-    description, code = describe_site(setup)
+    description, code = site_to_json(setup)
     training = description["training"]
     return description | {
         "training": {name: namer.described(value, code) for name, value in training.items()},
@@ -68,7 +68,7 @@ def stated_setup(
 
 
 def stated_job(job: Job, study: Study, objective: Objective) -> Json:
-    description, _ = describe_job(job)
+    description, _ = job_to_json(job)
     if job.named is None:
         other = {"name": f"another {type(job.model).__name__}", "options": {}}
         description["model"] = study.model if _is_the_studys(job, study, objective) else other

@@ -128,7 +128,7 @@ class Launch:
         config, folder = self._config, self._folder
         process = {"host": platform.node(), "pid": os.getpid()}
         earlier = earlier_failures(folder.info, len(folder.history)) if folder.state else {}
-        folder.describe(status="starting", rounds=config.rounds, **process, **earlier)
+        folder.update_info(status="starting", rounds=config.rounds, **process, **earlier)
         self._session = session = Session(
             placed(self._sites, stored_sites(folder.info) if folder.state else ()),
             run=folder.info["id"],
@@ -142,7 +142,7 @@ class Launch:
         )
         if not folder.state:  # `fedspan clean` must find the sites of a run that never began
             clients = [data for site, _ in self._sites for data in site.clients]
-            folder.describe(
+            folder.update_info(
                 sites=[site_facts(site) for site in session.sites],
                 rules=recipe_of(clients[0]).rules,
                 reading=reading_of(clients),
@@ -204,10 +204,10 @@ class Launch:
             try:
                 folder.export(folder.checkpoint, folder.info["aliases"])
             except FedspanError as error:  # the checkpoint is damaged
-                folder.describe(status="failed", error=str(error), ending=[])
+                folder.update_info(status="failed", error=str(error), ending=[])
                 raise
         if session and evaluator and evaluator.client_metrics:
             write_clients(folder, session.sites, evaluator.client_metrics)
         because = self.progress.stopped_because if status == "stopped" else None
-        folder.describe(status=status, error=message, ending=ending, stopped_because=because)
+        folder.update_info(status=status, error=message, ending=ending, stopped_because=because)
         folder.sweep()

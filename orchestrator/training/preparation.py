@@ -137,13 +137,13 @@ def prepare(
     if folder.state:
         resume(config, session, folder, job.roles, found)
     else:
-        folder.describe(**found)
+        folder.update_info(**found)
     state = folder.state or State(*store_weights(job, folder.store))
     install_job(session, session.sites, job, state.frozen, objective)
     optimizers = {site: space_for_optimizers(site, job.roles, objective) for site in session.sites}
     _warn_of_space(optimizers, state, folder.path)
     versions = {name: metadata.version(name) for name in ("fedspan", "torch")}
-    folder.describe(
+    folder.update_info(
         status="running", error=None, versions={"python": platform.python_version()} | versions
     )
     write_clients(folder, session.sites, {})

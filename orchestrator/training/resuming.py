@@ -55,7 +55,7 @@ def resume(
     if changes:
         folder.propose(state, merged)
     else:
-        folder.describe(**merged)
+        folder.update_info(**merged)
 
 
 def _changed_clients(earlier: list[Json], now: list[Json]) -> list[Change]:

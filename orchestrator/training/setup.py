@@ -12,7 +12,7 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import digest
 from endpoint_functions.common.weights import live_tensors
 from endpoint_functions.entries.summary import with_total
-from endpoint_functions.job.description import describe_job, describe_site
+from endpoint_functions.job.description import job_to_json, site_to_json
 from endpoint_functions.job.parts import Job, SiteSetup
 from endpoint_functions.learners import Learner
 from endpoint_functions.objectives import Objective, as_objective
@@ -90,7 +90,7 @@ def install_setup(
             )
             package = None
         else:
-            description, code = describe_site(setup)
+            description, code = site_to_json(setup)
             package = pack(code) if code else None
     except FedspanError as error:
         raise with_site_prefix(site.label, error) from None
@@ -166,7 +166,7 @@ def _install_approved_job(
 def _install_open_job(
     session: Session, sites: Iterable[SiteSession], job: Job, frozen: StoredTensors
 ) -> None:
-    description, code = describe_job(job)
+    description, code = job_to_json(job)
     package = pack(code, hollow=live_tensors(job.model).values()) if code else None
     blobs = _store(session.store, "job", description, package) | {"frozen": frozen.name}
     for site in sites:

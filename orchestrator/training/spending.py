@@ -104,7 +104,7 @@ class Spending:
                 if site.survey or self._rows[key]["epsilon"]:
                     self._expect_ledger(site)
         locked = all(site.spec.public_key for site in self._session.sites)
-        self._folder.describe(
+        self._folder.update_info(
             privacy=list(self._rows.values()),
             privacy_settings=self._privacy.to_json(),
             privacy_not_covered=not_covered(self._privacy, locked=locked),

@@ -146,7 +146,7 @@ def test_clean_finds_the_default_workspace_of_a_site_that_never_answered(fedspan
     monkeypatch.setenv("FEDSPAN_WORKSPACE", str(Path("elsewhere").absolute()))
     site = {"name": "here", "endpoint": None, "local": False, "workspace": None}
     with closing(RunFolder(Path("run"), resume=False)) as folder:
-        folder.describe(status="failed", sites=[site])
+        folder.update_info(status="failed", sites=[site])
     left = write(f"elsewhere/run-{folder.info['id']}-0/blobs/blob", "left by a kill")
     assert "here: freed" in fedspan("clean", "run").out and not left.exists()
 

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 
-from endpoint_functions.job.description import describe_site, read_site
+from endpoint_functions.job.description import read_site, site_to_json
 from endpoint_functions.job.parts import SiteSetup
 from endpoint_functions.objectives import OBJECTIVES, as_objective
 from orchestrator import Data, Federation, FedspanError, Learner, Model, Training
@@ -22,7 +22,7 @@ def setup_with(**parts):
 
 
 def through_json(setup):
-    description, code = describe_site(setup)
+    description, code = site_to_json(setup)
     assert code == []
     return read_site(json.loads(json.dumps(description)), load_code=None)
 
@@ -49,7 +49,7 @@ def test_training_and_data_arrive_equal():
 def test_a_built_in_part_that_the_user_has_changed_is_code():
     learner = Learner()
     learner.personal = True
-    assert describe_site(setup_with(learner=learner))[1] == [learner]
+    assert site_to_json(setup_with(learner=learner))[1] == [learner]
 
 
 @pytest.mark.slow
