@@ -59,7 +59,7 @@ def weightless() -> Iterator[None]:
     """What this thread builds within it has buffers, but parameters without values or memory."""
     thread = threading.get_ident()
 
-    def hollow(_: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def hollow(_: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         is_new = threading.get_ident() == thread and not (parameter.is_meta or is_lazy(parameter))
         return on_meta(parameter) if is_new else None
 

@@ -50,7 +50,7 @@ def _before(end: int, tokens: Tokens) -> Tokens:
 
 
 def _prompts_and_answers(batch: Mapping[str, Tensor], in_one_row: bool) -> list[tuple[Tokens, ...]]:
-    pairs = []
+    pairs: list[tuple[Tokens, ...]] = []
     columns = (batch[key].tolist() for key in ("input_ids", "attention_mask", "labels"))
     for tokens, mask, labels in zip(*columns, strict=True):
         taught = [place for place, label in enumerate(labels) if label != IGNORED]

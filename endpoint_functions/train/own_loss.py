@@ -33,8 +33,8 @@ class OwnLoss:
         return loss
 
 
-def has_own_loss(learner: object) -> bool:
-    return type(learner).loss.__module__ != "endpoint_functions.learners.base"  # type: ignore[attr-defined]
+def has_own_loss(learner: Any) -> bool:
+    return bool(type(learner).loss.__module__ != "endpoint_functions.learners.base")
 
 
 def minimized(client: "Client", *, is_shared: bool = False) -> Objective:

@@ -164,7 +164,7 @@ class Training:
             raise FedspanError("shard needs several processes. Say processes='all', or give nodes")
         if self.precision == "fp16" or self.compile:
             raise FedspanError("shard works in 'fp32' and 'bf16', and without compile")
-        if optimizer_class(self.optimizer) not in map(_OPTIMIZERS.get, _BY_ELEMENT):
+        if optimizer_class(self.optimizer) not in [_OPTIMIZERS[name] for name in _BY_ELEMENT]:
             raise FedspanError(
                 f"shard needs an optimizer that steps each weight alone: {', '.join(_BY_ELEMENT)}"
             )

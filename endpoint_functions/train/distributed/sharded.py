@@ -105,7 +105,7 @@ def _without_weights(model: nn.Module) -> nn.Module:
     return deep_copy(model, {id(own): on_meta(own) for own in model.parameters()})
 
 
-def _adapters(model: nn.Module) -> list[nn.Module]:
+def _adapters(model: nn.Module) -> list[nn.Linear]:
     """Older torch wants one type in a unit, and adapters may have another than their base."""
     commonest = max(model.parameters(), key=Tensor.numel).dtype
     layers = (part for part in model.modules() if isinstance(part, nn.Linear))

@@ -29,7 +29,7 @@ def load_adapter() -> Any:
 
     options = {}
     if packing := preprocessing().get("quantization"):
-        options["quantization_config"] = transformers.BitsAndBytesConfig(**packing)
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**packing)  # type: ignore[no-untyped-call]
     return getattr(peft, preprocessing()["loader"]).from_pretrained(str(HERE), **options).eval()
 
 
