@@ -1,6 +1,6 @@
 """Writes the parts of the reference that follow from signatures, docstrings and the command's help.
 
-A page asks for a part with `<!-- generated: NAME -->`, and the text goes between that line and
+A page asks for parts with `<!-- generated: NAME, NAME -->`, and the text goes between that line and
 `<!-- end -->`. It is committed, so that the pages read without a build. To renew it:
 
 python -m docs.generate
@@ -10,6 +10,7 @@ import ast
 import inspect
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -44,11 +45,16 @@ NOT_BUILT |= {"Algorithm", "FedspanError", "Learner", "Objective", "Regression",
 
 def renewed(page: Path) -> str:
     def part(match: re.Match[str]) -> str:
-        name = match[1]
-        blocks = command_blocks(name) if name in COMMANDS else python_blocks(name)
-        return "\n\n".join([f"<!-- generated: {name} -->", *filter(None, blocks), "<!-- end -->"])
+        blocks = [block for name in match[1].split(", ") for block in blocks_of(name) if block]
+        return "\n\n".join([f"<!-- generated: {match[1]} -->", *blocks, "<!-- end -->"])
 
     return PART.sub(part, page.read_text())
+
+
+def blocks_of(name: str) -> Iterable[str]:
+    if name == "shared arguments":
+        return [table(["Argument", "Meaning"], SHARED_ROWS)]
+    return command_blocks(name) if name in COMMANDS else python_blocks(name)
 
 
 def python_blocks(name: str) -> Iterator[str]:
@@ -63,10 +69,22 @@ def python_blocks(name: str) -> Iterator[str]:
     if value.__module__.startswith(schedules.__name__):
         return  # their members are for the loop
     yield members_table(value)
-    for member in vars(value):
-        if not member.startswith("_") and is_method(value, member) and is_documented(value, member):
-            yield f"### {name}.{member}"
-            yield from callable_blocks(f"{name}.{member}", getattr(value, member))
+    methods = {
+        f"{name}.{member}": getattr(value, member)
+        for member in vars(value)
+        if not member.startswith("_") and is_method(value, member) and is_documented(value, member)
+    }
+    if value is orchestrator.Federation:  # its methods are long, and other pages link to them
+        for title, method in methods.items():
+            yield f"### {title}"
+            yield from callable_blocks(title, method)
+    else:
+        yield "\n".join(list_item(title, method) for title, method in methods.items())
+
+
+def list_item(name: str, method: Any) -> str:
+    text = f"- `{call(name, inspect.signature(method))}`: {inspect.getdoc(method)}"
+    return wrapped(text, indent="  ")
 
 
 def is_method(kind: type, member: str) -> bool:
@@ -80,10 +98,14 @@ def is_documented(kind: type, member: str) -> bool:
 
 def callable_blocks(name: str, function: Any) -> Iterator[str]:
     """The call, the docstring, and a table of the docstring's `Args:`."""
-    signature = inspect.signature(function)
-    yield f"```python\n{call(name, signature)}\n```"
+    line = call(name, inspect.signature(function))
     text, _, arguments = (inspect.getdoc(function) or "").partition("\nArgs:\n")
-    yield prose(text)
+    if len(line) <= WIDTH - len("``:"):
+        yield prose(f"`{line}`: {text}")
+    else:
+        inside = textwrap.indent(wrapped(line[len(name) + 1 : -1], width=WIDTH - 4), "    ")
+        yield f"```python\n{name}(\n{inside}\n)\n```"
+        yield prose(text)
     meanings = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", arguments, re.MULTILINE)
     yield table(["Argument", "Meaning"], [(f"`{key}`", meaning) for key, meaning in meanings])
 
@@ -99,11 +121,7 @@ def call(name: str, signature: inspect.Signature) -> str:
             if parameter.default is not parameter.empty:
                 argument += f"={literal(parameter.default)}"
             arguments.append(argument)
-    line = f"{name}({', '.join(arguments)})"
-    if len(line) <= WIDTH:
-        return line
-    inside = textwrap.fill(", ".join(arguments), WIDTH - 4, break_on_hyphens=False)
-    return f"{name}(\n{textwrap.indent(inside, '    ')}\n)"
+    return f"{name}({', '.join(arguments)})"
 
 
 def literal(default: Any) -> str:
@@ -138,20 +156,27 @@ def commands(name: str, command: Any) -> Iterator[tuple[str, Any]]:
 COMMANDS = dict(commands("fedspan", typer.main.get_command(app)))
 
 
+def own_parameters(name: str) -> list[Any]:
+    """A command's arguments and flags, without those that it has from `fedspan run`."""
+    shown = [parameter for parameter in COMMANDS[name].params if not parameter.hidden]
+    borrowed = set(Flags.__dataclass_fields__)
+    if name != "fedspan run" and borrowed <= {parameter.name for parameter in shown}:
+        return [parameter for parameter in shown if parameter.name not in borrowed]
+    return shown
+
+
 def command_blocks(name: str) -> Iterator[str]:
-    command = COMMANDS[name]
-    shown = [parameter for parameter in command.params if not parameter.hidden]
-    arguments = [parameter for parameter in shown if parameter.param_type_name == "argument"]
-    usage = [name, *(placed(argument) for argument in arguments)]
-    if len(shown) > len(arguments):
-        usage.append("[FLAGS]")
-    yield f"```text\n{' '.join(usage)}\n```"
-    yield prose(inspect.cleandoc(command.help))
-    shared = set(Flags.__dataclass_fields__)
-    if name != "fedspan run" and shared <= {parameter.name for parameter in shown}:
-        yield "It also takes the file and the flags with which `fedspan run` describes a run."
-        shown = [parameter for parameter in shown if parameter.name not in shared]
-    yield table(["Argument", "Meaning"], [flag_row(parameter) for parameter in shown])
+    """The usage, the help, and a table of the arguments that are not among the shared ones."""
+    command, own = COMMANDS[name], own_parameters(name)
+    usage = [placed(each) for each in command.params if each.param_type_name == "argument"]
+    if len(own) < sum(not each.hidden for each in command.params):
+        usage.append("[RUN_FLAGS]")
+    flags = [each for each in own if each.param_type_name != "argument"]
+    named = [each.opts[0] if each.required else f"[{each.opts[0]}]" for each in flags]
+    usage += named if len(named) < 8 else ["[FLAGS]"]
+    yield prose(f"`{' '.join([name, *usage])}`: {inspect.cleandoc(command.help)}")
+    rows = [row for row in map(flag_row, own) if row[1] and row not in SHARED_ROWS]
+    yield table(["Argument", "Meaning"], rows)
 
 
 def placeholder(argument: Any) -> str:
@@ -172,9 +197,18 @@ def flag_row(parameter: Any) -> tuple[str, str]:
     return flags, parameter.help
 
 
+ROWS = Counter(flag_row(each) for name in COMMANDS for each in own_parameters(name))
+RUN_ROWS = [flag_row(each) for each in own_parameters("fedspan run")]
+SHARED_ROWS = sorted(row for row, count in ROWS.items() if count > 1 and row not in RUN_ROWS)
+
+
+def wrapped(text: str, width: int = WIDTH, indent: str = "") -> str:
+    words = " ".join(text.split())
+    return textwrap.fill(words, width, subsequent_indent=indent, break_on_hyphens=False)
+
+
 def prose(text: str) -> str:
-    paragraphs = [" ".join(paragraph.split()) for paragraph in text.strip().split("\n\n")]
-    return "\n\n".join(textwrap.fill(each, WIDTH, break_on_hyphens=False) for each in paragraphs)
+    return "\n\n".join(wrapped(paragraph) for paragraph in text.strip().split("\n\n"))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> str:

@@ -180,9 +180,10 @@ def test_the_generated_parts_are_current():
 
 
 def test_the_reference_has_every_public_name_and_command():
-    parts = {name for page in generate.PAGES for name in generate.PART.findall(page.read_text())}
+    marks = [mark for page in generate.PAGES for mark in generate.PART.findall(page.read_text())]
+    parts = {name for mark in marks for name in mark.split(", ")}
     tabled = {kind.__name__ for kind in algorithms.ALGORITHMS.values()}
-    assert parts == {*generate.PUBLIC, *generate.COMMANDS} - tabled
+    assert parts == {*generate.PUBLIC, *generate.COMMANDS, "shared arguments"} - tabled
 
 
 @pytest.mark.parametrize("function", [Site, Training, Federation.train])
