@@ -10,7 +10,6 @@ import ast
 import inspect
 import re
 import textwrap
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -53,7 +52,8 @@ def renewed(page: Path) -> str:
 
 def blocks_of(name: str) -> Iterable[str]:
     if name == "shared arguments":
-        return [table(["Argument", "Meaning"], SHARED_ROWS)]
+        rows = [(flag, text, ", ".join(names)) for (flag, text), names in sorted(SHARED.items())]
+        return [table(["Argument", "Meaning", "Commands"], rows)]
     return command_blocks(name) if name in COMMANDS else python_blocks(name)
 
 
@@ -175,7 +175,7 @@ def command_blocks(name: str) -> Iterator[str]:
     named = [each.opts[0] if each.required else f"[{each.opts[0]}]" for each in flags]
     usage += named if len(named) < 8 else ["[FLAGS]"]
     yield prose(f"`{' '.join([name, *usage])}`: {inspect.cleandoc(command.help)}")
-    rows = [row for row in map(flag_row, own) if row[1] and row not in SHARED_ROWS]
+    rows = [row for row in map(flag_row, own) if row[1] and row not in SHARED]
     yield table(["Argument", "Meaning"], rows)
 
 
@@ -197,9 +197,17 @@ def flag_row(parameter: Any) -> tuple[str, str]:
     return flags, parameter.help
 
 
-ROWS = Counter(flag_row(each) for name in COMMANDS for each in own_parameters(name))
-RUN_ROWS = [flag_row(each) for each in own_parameters("fedspan run")]
-SHARED_ROWS = sorted(row for row, count in ROWS.items() if count > 1 and row not in RUN_ROWS)
+def shared_rows() -> dict[tuple[str, str], list[str]]:
+    """The rows that several commands have, with their names. `fedspan run` keeps all its own."""
+    holders: dict[tuple[str, str], list[str]] = {}
+    for name in COMMANDS:
+        if name != "fedspan run":
+            for row in map(flag_row, own_parameters(name)):
+                holders.setdefault(row, []).append(name.split()[-1])
+    return {row: names for row, names in holders.items() if len(names) > 1}
+
+
+SHARED = shared_rows()
 
 
 def wrapped(text: str, width: int = WIDTH, indent: str = "") -> str:

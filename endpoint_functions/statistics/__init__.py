@@ -1,4 +1,4 @@
-"""Describing a site's data without a sample leaving, by the rules of docs/reference/describing.md.
+"""Describing a site's data without a sample leaving, by the rules of docs/trust.md.
 
     sources, measures --> ColumnStore --> a Column's Tally --small_cells--> ColumnFigures
 

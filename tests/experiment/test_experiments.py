@@ -305,7 +305,7 @@ def test_the_reference_names_every_key_and_its_examples_are_valid():
     write("loaders.py", "def patients(): ...")
     write("net.py", "def Net(width): ...\ndef train_one_round(): ...")
     examples = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
-    assert [plan(text).rounds for text in examples] == [30, 20, 10, 10]
+    assert [plan(text).rounds for text in examples] == [20, 10, 10]
 
 
 def test_an_algorithms_rate_may_be_a_function_in_a_file():
