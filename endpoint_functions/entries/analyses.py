@@ -89,8 +89,9 @@ class ColumnsByGroup(Entry):
 
     def write(self, value: tuple[str, Described]) -> Json:
         by, whole = value
-        groups = self.outline(value)[by]["columns"][by]["categories"]
-        return {g: _COLUMNS.write(replace(whole, store=whole.store.where(by, g))) for g in groups}
+        groups = list(self.outline(value)[by]["columns"][by]["categories"])
+        parts = {group: whole.store.where(by, group, groups) for group in groups}
+        return {group: _COLUMNS.write(replace(whole, store=parts[group])) for group in groups}
 
     def read(self, sent: Any) -> dict[str, SiteFigures]:
         return {name: _COLUMNS.read(own) for name, own in parse(dict[Text, Any], sent).items()}
@@ -108,10 +109,11 @@ class ColumnsByGroup(Entry):
         by, whole = value
         check_named(whole, wanted, peers)
         integers: dict[str, Tensor] = {}
+        groups = categories_in(wanted, by)
         for prefix, group, own in _by_group(wanted):
-            if group not in categories_in(wanted, by):
+            if group not in groups:
                 raise RefusalError("it was asked to describe a group that no site has named")
-            tallies = tallied(whole.store.where(by, group), own)
+            tallies = tallied(whole.store.where(by, group, groups), own)
             integers |= {prefix + name: tensor for name, tensor in tallies.items()}
         return integers
 
@@ -140,11 +142,7 @@ def leaves(value: Any, path: Sequence[Any] = ()) -> dict[str, Any]:
         kind = next(kind.__name__ for kind in (dict, list, tuple) if isinstance(value, kind))
         found: dict[str, Any] = {}
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            plain = key.item() if isinstance(key, np.generic) else key
-            if not isinstance(plain, str | int | float):
-                raise FedspanError("under secure_sum, a result's keys are texts or numbers")
-            plain = int(plain) if isinstance(plain, float) and plain.is_integer() else plain
-            found |= leaves(item, [*path, [kind, plain]])
+            found |= leaves(item, [*path, [kind, _plain(key)]])
         return found
     numbers = np.array(
         value.detach().cpu().double().numpy() if isinstance(value, Tensor) else value
@@ -157,6 +155,18 @@ def leaves(value: Any, path: Sequence[Any] = ()) -> dict[str, Any]:
     return {json.dumps([*path, isinstance(value, Tensor)]): numbers.astype(float)}
 
 
+def _plain(key: Any) -> Any:
+    if isinstance(key, tuple):  # as from a groupby of several columns
+        return list(map(_plain, key))
+    plain = key.item() if isinstance(key, np.generic) else key
+    if not isinstance(plain, str | int | float):
+        raise FedspanError(
+            f"under secure_sum, a result's keys are texts, numbers or tuples of them, and one is "
+            f"of the type {type(key).__name__}. Make it text, as with astype(str)"
+        )
+    return int(plain) if isinstance(plain, float) and plain.is_integer() else plain
+
+
 def assembled(totals: Mapping[str, Tensor]) -> Any:
     """The reverse of `leaves`."""
 
@@ -166,7 +176,7 @@ def assembled(totals: Mapping[str, Tensor]) -> Any:
             return total if is_tensor else total.numpy() if total.ndim else float(total)
         (kind,), parts = {path[0][0] for path, _ in items}, dict[Any, Any]()
         for ((_, key), *rest), total in items:
-            parts.setdefault(key, []).append((rest, total))
+            parts.setdefault(tuple(key) if isinstance(key, list) else key, []).append((rest, total))
         if kind == "dict":
             return {key: built(own) for key, own in parts.items()}
         return (tuple if kind == "tuple" else list)(built(parts[key]) for key in sorted(parts))

@@ -27,6 +27,7 @@ from endpoint_functions.statistics.small_cells import (
     shown_count,
     site_figures,
 )
+from endpoint_functions.statistics.variables import joined
 from endpoint_functions.wire.messages import Json, as_json, parse
 from endpoint_functions.wire.tensors import Tensors
 
@@ -85,8 +86,10 @@ class Columns(Entry):
                 kinds[name] = sorted({*kinds.get(name, ()), column.kind})
                 vouchers |= {(name, category): key for category in column.categories}
         named: Json = {}
-        for (name, category), key in vouchers.items():
-            named.setdefault(key, {}).setdefault(name, []).append(category)
+        for name in kinds:
+            columns = (own.columns[name] for own in outlines.values() if name in own.columns)
+            for category in joined(list(column.categories) for column in columns):
+                named.setdefault(vouchers[name, category], {}).setdefault(name, []).append(category)
         return {
             "kinds": kinds,
             "named": named,
@@ -150,8 +153,8 @@ def tallied(store: ColumnStore, wanted: Json) -> dict[str, Tensor]:
 def _counts(column: Column, categories: Sequence[str], edges: Sequence[float] | None) -> list[int]:
     """In the order in which `_tallies` reads them."""
     counts = [*column.cell(), column.missing, column.holders]
-    for text in categories:
-        counts += column.cell(column.values == column.value_of(text))
+    for value in column.values_of(categories):
+        counts += column.cell(column.values == value)
     if edges:  # an edge is a cell of its own, as round values are the ones that many share
         numbers = column if column.names is None else Column(np.empty(0))
         places = sum(np.searchsorted(edges, numbers.values, side) for side in ("left", "right"))

@@ -14,6 +14,7 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.names import Categorical
 from endpoint_functions.data.sources.spill import no_room
+from endpoint_functions.data.tables.encoders import category_name, has_near_twins
 
 IN_MEMORY_BYTES = 16 * 2**20
 MOST_TEXTS = 1000
@@ -90,11 +91,11 @@ class Column:
     holders: int = 0
     """How many people there are, where each may have any number of values, as with tags."""
 
-    def value_of(self, category: str) -> float:
-        """NaN if it has no such."""
+    def values_of(self, categories: Sequence[str]) -> list[float]:
+        """Of all sites' categories, however it spells them. NaN for one that it lacks."""
         if self.names is None:
-            return number_in(category)
-        return self.names.index(category) if category in self.names else math.nan
+            return list(map(number_in, categories))
+        return [math.nan if at < 0 else at for at in places_among(self.names, categories)]
 
     def cell(self, chosen: NDArray[np.bool_] | slice = slice(None)) -> Cell:
         count = len(self.values[chosen])
@@ -172,6 +173,7 @@ class ColumnStore:
     def column(self, name: str) -> Column:
         stored = self._columns.get(name) or _Stored()
         values = np.concatenate([np.empty(0), *(self._read(*piece) for piece in stored.pieces)])
+        values, names = _in_one_spelling(stored, values)
         known, whose, holders = ~np.isnan(values), None, 0
         if stored.pieces and (self._owners or stored.several or self._chosen is not None):
             samples = np.concatenate([_as_rows(rows) for _, rows in stored.pieces])
@@ -180,7 +182,6 @@ class ColumnStore:
                 owners = self.owners()
                 whose, holders = owners[samples][known], len(np.unique(owners)) * stored.several
         missing = 0 if stored.several else self.samples - int(known.sum())
-        names = list(stored.codes or ()) if stored.is_text else None
         return Column(values[known], missing, names, stored.declared, whose, holders)
 
     def aligned(self, name: str) -> Column:
@@ -188,9 +189,8 @@ class ColumnStore:
         stored, values = self._columns[name], np.full(self.samples, np.nan)
         for start, rows in stored.pieces:
             values[_as_rows(rows)] = self._read(start, rows)
-        return Column(
-            values, 0, list(stored.codes or ()) if stored.is_text else None, stored.declared
-        )
+        values, names = _in_one_spelling(stored, values)
+        return Column(values, 0, names, stored.declared)
 
     def owners(self) -> Rows:
         """A number for whose each sample is."""
@@ -199,10 +199,10 @@ class ColumnStore:
             owners[samples.start : samples.stop] = own
         return owners
 
-    def where(self, name: str, category: str) -> "ColumnStore":
+    def where(self, name: str, category: str, among: Sequence[str]) -> "ColumnStore":
         """The samples of one category, whose columns can be read while this store is open."""
         column, part = self.aligned(name), copy.copy(self)
-        part._chosen = column.values == column.value_of(category)
+        part._chosen = column.values == column.values_of(among)[among.index(category)]
         part.samples = int(part._chosen.sum())
         return part
 
@@ -248,6 +248,27 @@ def _coded(stored: _Stored, texts: Categorical) -> NDArray[np.float64]:
     if codes is not None and len(codes) > MOST_TEXTS and not stored.declared:
         stored.codes = None
     return np.where(found < 0, np.nan, found)
+
+
+def _in_one_spelling(stored: _Stored, values: Floats) -> tuple[Floats, list[str] | None]:
+    """Texts that differ only in case are the commonest of them, unless they were declared."""
+    names = list(stored.codes or ()) if stored.is_text else None
+    if not names or stored.declared or not has_near_twins(names):
+        return values, names
+    known = ~np.isnan(values)
+    codes = values[known].astype(np.int64)
+    order = np.argsort(np.bincount(codes, minlength=len(names)), kind="stable")
+    commonest = {category_name(names[n]): names[n] for n in order}
+    merged = Categorical.of(commonest[category_name(name)] for name in names)
+    values[known] = merged.codes[codes]
+    return values, list(merged.names)
+
+
+def places_among(levels: Sequence[str], names: Sequence[str]) -> list[int]:
+    """Or -1. Letter case counts only where either list tells two of its own apart by it."""
+    key = str if has_near_twins(levels) or has_near_twins(names) else category_name
+    places = {key(level): place for place, level in enumerate(levels)}
+    return [places.get(key(name), -1) for name in names]
 
 
 def _as_rows(samples: range | Rows) -> Rows:

@@ -13,7 +13,7 @@ from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.survey.disclosure import FEW_CATEGORIES, shared_categories
 from endpoint_functions.data.tables.encoders import category_name, has_near_twins
 from endpoint_functions.data.targets.survival import BAD_EVENT, BAD_TIME, bad_times
-from endpoint_functions.statistics.columns import Column, ColumnStore, Floats
+from endpoint_functions.statistics.columns import Column, ColumnStore, Floats, places_among
 
 
 def named_by(recipe: Recipe, option: str) -> list[str]:
@@ -94,17 +94,14 @@ class Variables:
 
 
 def categories_of(column: Column) -> Categorical | None:
-    """None if there are too many. Spellings that differ in case are one, unless declared."""
-    distinct, codes, counts = np.unique(column.values, return_inverse=True, return_counts=True)
+    """None if there are too many."""
+    distinct, codes = np.unique(column.values, return_inverse=True)
     if len(distinct) > FEW_CATEGORIES or column.names == []:
         return None
     texts = [
         repr(value + 0.0).removesuffix(".0") if column.names is None else column.names[int(value)]
         for value in distinct.tolist()
     ]
-    if not column.declared:
-        commonest = {category_name(texts[n]): texts[n] for n in np.argsort(counts, kind="stable")}
-        texts = [commonest[category_name(text)] for text in texts]
     return Categorical.of(texts).take(codes)
 
 
@@ -127,11 +124,8 @@ def joined(spellings: Iterable[Sequence[str]]) -> list[str]:
 
 def place_among(levels: Sequence[str], level: str) -> int:
     """Or -1."""
-    if level in levels:
-        return levels.index(level)
-    loose = list(map(category_name, levels))
-    return loose.index(category_name(level)) if category_name(level) in loose else -1
+    return places_among(levels, [level])[0]
 
 
 def placed(found: Categorical, levels: Sequence[str]) -> Rows:
-    return np.array([place_among(levels, name) for name in found.names], np.int64)[found.codes]
+    return np.array(places_among(levels, found.names), np.int64)[found.codes]

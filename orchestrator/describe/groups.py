@@ -47,7 +47,7 @@ class ByGroup(Description):
                     one.error for share, one in own.quantiles.items() if one and 0.1 < share < 0.9
                 )
                 doubts[column.name] = max([doubts[column.name], *errors])
-        within = listed([f"{doubt:.2g} for {name}" for name, doubt in doubts.items() if doubt])
+        within = listed([f"{float(f'{d:.2g}'):g} for {name}" for name, d in doubts.items() if d])
         self._notes[1:2] = [f"Medians and quartiles may be off by up to {within}."] * bool(within)
         self._notes += [
             f"SMD is the absolute standardized difference{mean}.",

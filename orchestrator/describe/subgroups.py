@@ -80,7 +80,8 @@ def evaluate_groups(
     for model, measure in each_installed(session, models, objective, on):
         groups, least = {}, question.min_count
         for name in names:
-            metrics = {key: value for key, value in measure([by, name]).items() if key != "sites"}
+            measured = measure([by, name, *(other for other in names if other != name)])
+            metrics = {key: value for key, value in measured.items() if key != "sites"}
             if metrics.get("test_samples", metrics.get("validation_samples", 0)) >= least:
                 groups[name] = metrics
         if not groups:

@@ -40,9 +40,11 @@ class Survival(Table):
         self.log_rank = _log_rank(sums["excess"], sums["covariance"])
         self._time, self._by, self._least = time, by, least
         why = "a missing value or a rare group" if by else "a missing value"
+        life_table = "Patients lost within a step count for half of it, as in a life table."
         notes = [
             f"It used {counted(self.used, 'patient')}, and dropped {self.dropped:,} for {why}.",
             f"Each step covers at least {counted(least, 'event')}.",
+            *[life_table] * any(table[2].any() for table in tables.values()),
             *(
                 f"The group {group!r} has too few at any one site for a curve."
                 for group, grid in curves.grids.items()

@@ -86,7 +86,9 @@ def figure(metric: str, value: object) -> str:
 def with_interval(value: float, low: float, high: float) -> str:
     """As "1.52 (1.10 to 2.11)", with enough decimals to tell the three apart."""
     finest = min(high - low, abs(value) if 0 < low < 0.01 else math.inf)
-    decimals = max(2 if finest < 100 else 0, -math.floor(math.log10(finest / 2 or 1)))
+    decimals = max(
+        2 if min(abs(low), abs(high), finest) < 100 else 0, -math.floor(math.log10(finest / 2 or 1))
+    )
     form = f"z,.{decimals}f" if decimals < 7 and max(high, -low) < 1e9 else ".3g"
     return f"{value:{form}} ({low:{form}} to {high:{form}})"
 

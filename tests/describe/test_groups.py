@@ -44,6 +44,36 @@ def test_table_one_by_group_is_exact_though_a_site_has_small_cells(frames, sites
         assert not any(reply.get("entries") for reply in replies(executors[2])[1:])
 
 
+@pytest.mark.parametrize("sites", [1, 3])
+def test_spellings_of_a_category_are_one_row_and_one_group(frames, sites):
+    frames, rows = frames[:sites], pooled(frames[:sites])
+    frames[0].loc[:2, "sex"] = frames[0].sex.str.lower()
+    frames[0].loc[:9, "ill"] = frames[0].ill.str.title()
+    for own in frames[1:]:
+        own[["sex", "ill"]] = own[["sex", "ill"]].apply(lambda texts: texts.str.upper())
+    found = federation(frames).describe(by="ill")
+    shown = {row["group"]: row["categories"] for row in found if row["column"] == "sex"}
+    groups = [*rows.groupby("ill"), (None, rows)]
+    assert shown == {group: own.sex.value_counts().to_dict() for group, own in groups}
+
+
+def test_declared_genotypes_stay_apart_where_a_site_lacks_one_or_has_few(frames):
+    frames = [own[["age", "ill", "days", "died"]].copy() for own in frames]
+    for own, genes in zip(frames, (["AA", "Aa"], ["AA"], ["Aa"]), strict=True):
+        own["gene"] = np.resize(genes, len(own))
+    frames[1].loc[:2, "gene"] = "aa"
+    sizes = pooled(frames).gene.value_counts().drop("aa").to_dict()
+    together = federation(frames, categorical=["gene"], time="days", event="died")
+    assert {
+        r["group"]: r["at_risk"] for r in together.survival(by="gene") if not r["time"]
+    } == sizes
+    described = (row for row in together.describe(by="gene") if row["column"] == "age")
+    assert {row["group"]: row["count"] for row in described if row["group"]} == sizes
+    together = federation(frames, categorical=["gene"], label="ill")
+    found = together.evaluate(together.train("logistic", rounds=1), by="gene", on="all")
+    assert {name: own["test_samples"] for name, own in found["groups"].items()} == sizes
+
+
 def test_a_small_cell_of_a_group_follows_from_nothing_that_is_shown(frames):
     frames = frames[:2]
     for own in frames:
@@ -125,6 +155,8 @@ def test_a_method_of_ones_own_through_the_secure_sum(frames):
     np.testing.assert_array_equal(found["squares"], expected["squares"])
     assert found["visits"] == expected["visits"].to_dict() and found["pair"] == expected["pair"]
     assert not any(reply.get("entries") for reply in replies(executors[0]))
+    cells = sites.call(lambda own: own.groupby(["sex", "year"]).size(), data=True, secure_sum=True)
+    assert cells == rows.groupby(["sex", "year"]).size().to_dict()
     with pytest.raises(FedspanError, match="holds a str, which cannot be added up"):
         sites.call(lambda: {"a": "text"}, secure_sum=True)
     with pytest.raises(FedspanError, match="differ in form"):

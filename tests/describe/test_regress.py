@@ -15,6 +15,7 @@ from lifelines.datasets import load_lung, load_rossi
 from endpoint_functions.statistics.regression import FEW_CARRY
 from orchestrator import Federation, FedspanError
 from orchestrator.describe import regression
+from orchestrator.support.formatting import with_interval
 from tests.describe.patients import federation, patients, pooled, replies, saved, watched
 from tests.helpers import site
 from tests.locked.clinics import fedspan
@@ -253,3 +254,8 @@ def test_the_command_takes_flags_in_place_of_a_file(frames):
     ]:
         with pytest.raises(FedspanError, match=message):
             fedspan(*data, *flags)
+
+
+def test_a_wide_interval_keeps_the_digits_that_tell_its_end_from_one():
+    assert with_interval(16.88, 1.42, 200.57) == "16.88 (1.42 to 200.57)"
+    assert with_interval(5100.2, 4200.3, 6000.1) == "5,100 (4,200 to 6,000)"

@@ -22,7 +22,8 @@ from endpoint_functions.objectives.whole_client import metrics_of
 from endpoint_functions.site.kind import ANY_UNIT, Kind
 from endpoint_functions.site.tasks.analyses import check_pooled
 from endpoint_functions.site.worker import Worker
-from endpoint_functions.statistics.variables import categories_with_gaps, place_among
+from endpoint_functions.statistics.columns import places_among
+from endpoint_functions.statistics.variables import categories_with_gaps
 from endpoint_functions.study.analyses import Analysis
 from endpoint_functions.study.profile import Profile
 from endpoint_functions.study.terms import Closed, Study
@@ -50,8 +51,8 @@ class Arguments(Closed, frozen=True):
     """A private locked site spends one of so many parts of its held-out patients' budget."""
     with_table: bool = False
     """An open site adds the table that such a site sends, so that the two can be pooled."""
-    group: Annotated[list[str], Field(min_length=2, max_length=2)] | None = None
-    """A column and one of its values. Only the samples that have it count."""
+    group: Annotated[list[str], Field(min_length=2)] | None = None
+    """A column, the value whose samples count, and the other groups, to tell AA from Aa."""
 
 
 def evaluate(worker: Worker, share: int) -> None:
@@ -103,7 +104,7 @@ def _of_client(worker: Worker, client: Client) -> ByPrefix:
     return measured
 
 
-def _in_group(worker: Worker, client: int, part: str, by: str, value: str) -> list[Mask]:
+def _in_group(worker: Worker, client: int, part: str, by: str, *values: str) -> list[Mask]:
     """At a locked site, no group is a few patients, and nor is the rest beside all the groups."""
     from endpoint_functions.statistics.sources import whole_column  # slow to import
 
@@ -112,7 +113,7 @@ def _in_group(worker: Worker, client: int, part: str, by: str, value: str) -> li
     found = worker.remembered((by, source_key(own)), lambda: categories_with_gaps(read()))
     train, parts = opened(own, objective).train, rows_in(own, objective, part)
     codes = [found.codes[rows if raw is train else rows + len(train)] for raw, rows in parts]
-    wanted = place_among(found.names, value)
+    wanted = places_among(found.names, values)[0]
     if policy := worker.workspace.policy:
         check_pooled(worker)
         least, whose = policy.profile.min_count, patients_in(own, objective, part)
