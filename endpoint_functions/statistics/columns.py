@@ -70,6 +70,8 @@ class Tally:
     least_named: int = 0
     """The size that a category is known to have once it is named."""
     cells: Cells | None = None
+    outlying: int = 0
+    """How many people are outliers by all their rows, if most of the variance is theirs."""
 
     @property
     def std(self) -> float:

@@ -45,6 +45,11 @@ def tally_of(column: Column) -> Tally:
         _, tally.mean, tally.variance = moments(column.values)
         tally.closest = float(np.diff(cells.lows).min()) if len(cells.lows) > 1 else 0.0
         tally.kind, tally.cells = "codes" if _are_codes(cells) else "numbers", cells
+        if column.owners is not None and len(column.values):
+            whose = np.unique(column.owners, return_inverse=True)[1]
+            squares = np.bincount(whose, (column.values - tally.mean) ** 2)
+            far = squares[squares > FAR**2 * squares.mean()]
+            tally.outlying = len(far) if 2 * far.sum() > squares.sum() else 0
     if tally.kind == "numbers" or not (names is None or names):
         tally.unnamed = [tally.known.values]
         return tally
@@ -177,7 +182,8 @@ def _of_numbers(tally: Tally, figures: ColumnFigures, min_count: int) -> ColumnF
     few_are_far = not near.all() and cells.people[~near].sum() < min_count
     few_differ = commonest >= min_count and _is_small(count - commonest, min_count)
     few_values = len(cells.values) <= 3 and cells.values.min() < min_count
-    if few_differ or few_values or (few_are_far and 2 * squares < count * tally.variance):
+    few_carry = few_are_far and 2 * squares < count * tally.variance
+    if few_differ or few_values or few_carry or _is_small(tally.outlying, min_count):
         return figures  # the mean and the deviation would give those few away
     return _with_moments(tally, figures, is_solvable)
 

@@ -53,7 +53,8 @@ EVERY_REPLY = Leaving(
 UNDER_A_SUM = Leaving(
     "Under the secure sum",
     {
-        "blobs": "the update, losses, metrics, means and counts leave only masked",
+        "blobs": "updates, losses and metrics leave only masked, and what was shown at approval "
+        "leaves as it is",
         "member": "its public key, and those of the other sites",
         "masks_used": "whether its masks were used before",
     },

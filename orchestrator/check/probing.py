@@ -173,7 +173,8 @@ class _Probe:
             row.leaves = data.what_leaves(
                 survey.summary,
                 counts_classes=bool(survey.labels),
-                summed=site in self._session.pool.members,
+                # A locked site sends the figures that it approved as they are.
+                summed=site in self._session.pool.members and not site.spec.study,
             )
         if not site.spec.trains:
             row.samples, row.test_samples = (

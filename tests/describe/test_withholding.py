@@ -122,6 +122,14 @@ def test_a_group_counts_as_one_person():
     assert all(item["count"] >= 50 for item in row(found, "a", "born")["histogram"])
 
 
+def test_no_deviation_leaves_that_is_mostly_one_patients_many_rows():
+    owners = np.repeat(np.arange(200), [30] + [3] * 199)
+    values = np.random.default_rng(0).normal(240, 40, 200).round()[owners]
+    assert figures_of(Column(values, owners=owners), 5).mean == pytest.approx(values.mean())
+    figures = figures_of(Column(np.where(owners, values, 9876.5), owners=owners), 5)
+    assert (figures.mean, figures.std) == (None, None)
+
+
 def test_a_site_of_a_few_rows_names_only_its_columns():
     found = describe([written("a", {"age": [30, 41, 52], "sex": list("ffm")})])
     assert all(value is None for row in found.rows for value in list(row.values())[2:])
