@@ -140,6 +140,8 @@ class ShardedClient(Client):
     """Its weights and kept optimizer are files, and `model` has weights only in `everywhere`."""
 
     def __init__(self, worker: WorkerView, assignment: Assignment, **limits: Any) -> None:
+        if worker.device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+            raise FedspanError(f"torch {torch.__version__} cannot shard on CPUs. Upgrade it")
         super().__init__(worker, replace(assignment, state=None), **limits)
         self._assignment = assignment
         self._weights = cast(TensorFile, self.received["model"])
