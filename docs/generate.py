@@ -224,8 +224,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> str:
         texts = (" ".join((cell or "").split()).replace("|", r"\|") for cell in cells)
         return f"| {' | '.join(texts)} |"
 
-    lines = [line(row) for row in rows]
-    return "\n".join([line(headings), "|---" * len(headings) + "|", *lines]) if lines else ""
+    rows = list(rows)
+    if len(rows) <= 3:  # too few to need a heading
+        return "\n".join(wrapped(f"- {': '.join(map(str, row))}", indent="  ") for row in rows)
+    return "\n".join([line(headings), "|---" * len(headings) + "|", *map(line, rows)])
 
 
 if __name__ == "__main__":

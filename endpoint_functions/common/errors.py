@@ -12,8 +12,8 @@ from typing import ClassVar
 class FedspanError(Exception):
     """Base of every error raised on purpose. Its message names the cause and the fix."""
 
+    # Each is called with every new error, so that it can be shown without our own frames.
     when_made: ClassVar[list[Callable[["FedspanError"], None]]] = []
-    """Each is called with every new error, so that it can be shown without our own frames."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
