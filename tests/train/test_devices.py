@@ -200,10 +200,11 @@ def test_a_device_without_float64_averages_counters(other_device, name, compress
 def test_a_gpu_is_selected_named_seeded_measured_and_freed_through_its_module(monkeypatch):
     """`lazy` is lent a module whose functions have the signatures of `torch.cuda`'s."""
     names = ["set_device", "get_device_name", "manual_seed", "empty_cache"]
-    names += ["reset_peak_memory_stats", "max_memory_allocated"]
+    names += ["reset_peak_memory_stats", "max_memory_allocated", "get_device_properties"]
     functions = {name: mock.create_autospec(getattr(torch.cuda, name)) for name in names}
     functions["get_device_name"].return_value = "A100"
     functions["max_memory_allocated"].return_value = 1234
+    functions["get_device_properties"].return_value.total_memory = 80 * 10**9
     monkeypatch.setattr(torch, "lazy", types.SimpleNamespace(**functions), raising=False)
     monkeypatch.setitem(
         CAPABILITIES, "lazy", dataclasses.replace(CAPABILITIES["lazy"], gpu_module=True)
