@@ -68,18 +68,29 @@ def python_blocks(name: str) -> Iterator[str]:
         yield from callable_blocks(name, value)
     if value.__module__.startswith(schedules.__name__):
         return  # their members are for the loop
-    yield members_table(value)
     methods = {
         f"{name}.{member}": getattr(value, member)
         for member in vars(value)
         if not member.startswith("_") and is_method(value, member) and is_documented(value, member)
     }
-    if value is orchestrator.Federation:  # its methods are long, and other pages link to them
-        for title, method in methods.items():
-            yield f"### {title}"
-            yield from callable_blocks(title, method)
-    else:
-        yield "\n".join(list_item(title, method) for title, method in methods.items())
+    long = {title: method for title, method in methods.items() if needs_a_section(title, method)}
+    short = [list_item(title, method) for title, method in methods.items() if title not in long]
+    for title, method in long.items():
+        yield f"### {title}"
+        yield from callable_blocks(title, method)
+    if long:
+        yield f"### Other members of {name}"
+    attributes = members_table(value)
+    gap = "\n\n" if attributes.startswith("|") else "\n"
+    yield gap.join(filter(None, [attributes, "\n".join(short)]))
+
+
+def needs_a_section(name: str, method: Any) -> bool:
+    return "\nArgs:\n" in inspect.getdoc(method) or not fits(call(name, inspect.signature(method)))
+
+
+def fits(line: str) -> bool:
+    return len(f"- `{line}`:") <= WIDTH
 
 
 def list_item(name: str, method: Any) -> str:
@@ -100,7 +111,7 @@ def callable_blocks(name: str, function: Any) -> Iterator[str]:
     """The call, the docstring, and a table of the docstring's `Args:`."""
     line = call(name, inspect.signature(function))
     text, _, arguments = (inspect.getdoc(function) or "").partition("\nArgs:\n")
-    if len(line) <= WIDTH - len("``:"):
+    if fits(line):
         yield prose(f"`{line}`: {text}")
     else:
         inside = textwrap.indent(wrapped(line[len(name) + 1 : -1], width=WIDTH - 4), "    ")
@@ -216,7 +227,9 @@ def wrapped(text: str, width: int = WIDTH, indent: str = "") -> str:
 
 
 def prose(text: str) -> str:
-    return "\n\n".join(wrapped(paragraph) for paragraph in text.strip().split("\n\n"))
+    """A docstring, with its summary line as the first sentence of what follows."""
+    paragraphs = text.strip().replace("\n\n", " ", 1).split("\n\n")
+    return "\n\n".join(map(wrapped, paragraphs))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> str:
