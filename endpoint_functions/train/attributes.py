@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.tensor_hooks import reserve_hook_numbers
 from endpoint_functions.common.weights import is_dense
 from endpoint_functions.train.snapshot import Snapshot, shown
 from endpoint_functions.wire.tensors import Tensors
@@ -33,7 +34,7 @@ class Attributes:
     """Notes a model as it stands. `weights` are its tensors that travel, by name."""
 
     def __init__(self, model: nn.Module, weights: Tensors, device: torch.device) -> None:
-        self._snapshot, self._device = Snapshot(), device
+        self._model, self._snapshot, self._device = model, Snapshot(), device
         self._snapshot.add(model, "model")
         paths = self._snapshot.paths
         self._modules = {paths[id(vars(module))]: module for module in model.modules()}
@@ -68,6 +69,8 @@ class Attributes:
                 own.data = own.new_empty(value.shape)
             own.detach().copy_(value)
         self._snapshot.apply(changes)
+        if changes:  # another worker may have made them
+            reserve_hook_numbers(self._model)
         return changed or bool(kept)
 
     def is_as_noted(self) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from endpoint_functions.common.capabilities import capabilities
 from endpoint_functions.common.device import move_model
 from endpoint_functions.common.errors import FedspanError
+from endpoint_functions.common.tensor_hooks import reserve_hook_numbers
 from endpoint_functions.common.weights import accept_float32, live_tensors
 from endpoint_functions.models.copies import deep_copy
 from endpoint_functions.train.attributes import Attributes
@@ -40,6 +41,7 @@ class Replica:
     def __init__(self, parts: ModelParts, frozen: Tensors, device: torch.device) -> None:
         self.roles, self.device = parts.roles, device
         self.model = move_model(parts.model, device)
+        reserve_hook_numbers(self.model)
         accept_float32(self.model)
         self._tie()
         self._trained = {name for name, own in self.model.named_parameters() if own.requires_grad}

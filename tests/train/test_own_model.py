@@ -229,3 +229,16 @@ def test_local_workers_keep_to_omp_num_threads(asked, due, monkeypatch):
     monkeypatch.setattr(threads, "cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert threads.worker_threads(2) == due
+
+
+@pytest.mark.slow
+def test_a_workers_own_hooks_replace_none_that_came_with_the_model(monkeypatch):
+    """A fresh worker numbers its hooks as a fresh script does."""
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+    model, (inputs, labels) = nn.Linear(4, 3).double(), blobs(8).tensors
+    for _ in range(8):
+        model.register_forward_pre_hook(lambda _, given: (given[0] + 1,))
+    data = TensorDataset(inputs.double(), labels)
+    run = train([site("a", data, executor=None)], model, rounds=1, training=Training(lr=1))
+    functional.cross_entropy(model(inputs.double()), labels).backward()
+    torch.testing.assert_close(run.model.weight, model.weight - model.weight.grad)
