@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import singledispatch
 from itertools import chain, islice
 from typing import Any
@@ -16,7 +17,6 @@ from endpoint_functions.data.audio.sound_files import SoundFiles, wave_length
 from endpoint_functions.data.audio.spectrograms import RATE
 from endpoint_functions.data.audio.speech import Transcripts
 from endpoint_functions.data.custom.dataset import UserDataset
-from endpoint_functions.data.images.boxes import Boxes, DetectionImages
 from endpoint_functions.data.images.field import Images
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.fields import Field, RawData
@@ -47,7 +47,7 @@ def add_samples(store: ColumnStore, raw: RawData, rows: Rows, owners: Rows | Non
             columns = {**columns, **_measure(targets, block)}
         whose = None if owners is None else owners[block]
         store.add(len(block), columns, [LABEL] if named else [], whose)
-        if isinstance(targets, Tags | Boxes):
+        if isinstance(targets, _LISTS):
             starts, stops = targets.ends[block], targets.ends[block + 1]
             codes = (targets.names.codes[place] for place in chain(*map(range, starts, stops)))
             texts = [targets.names.names[code] for code in codes]
@@ -73,11 +73,9 @@ def _measure(field: Field[Any], rows: Rows) -> Measures:
     return {LABEL: [labels.names[code] for code in labels.codes[rows].tolist()]}
 
 
-@_measure.register(Images)
-@_measure.register(DetectionImages)
-def _(field: Images | DetectionImages, rows: Rows) -> Measures:
-    files = field.files if isinstance(field, DetectionImages) else field
-    images = (image for batch in files.read(rows) for image in batch)
+@_measure.register
+def _(field: Images, rows: Rows) -> Measures:
+    images = (image for batch in field.read(rows) for image in batch)
     return _columns(
         {
             "height": image.shape[1],
@@ -131,9 +129,17 @@ def _(field: Values, rows: Rows) -> Measures:
 
 
 @_measure.register(Tags)
-@_measure.register(Boxes)
-def _(field: Tags | Boxes, rows: Rows) -> Measures:
+def _counts(field: "Tags | Boxes", rows: Rows) -> Measures:
     return {"tags" if isinstance(field, Tags) else "boxes": field.ends[rows + 1] - field.ends[rows]}
+
+
+_LISTS: "tuple[type[Tags | Boxes], ...]" = (Tags,)
+with suppress(ModuleNotFoundError):  # boxes need Pillow, which a site of tables may lack
+    from endpoint_functions.data.images.boxes import Boxes, DetectionImages
+
+    _LISTS = Tags, Boxes
+    _measure.register(Boxes, _counts)
+    _measure.register(DetectionImages, lambda field, rows: _measure(field.files, rows))
 
 
 def _of_samples(samples: Iterable[Any]) -> Measures:

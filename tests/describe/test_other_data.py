@@ -1,5 +1,7 @@
 """Images, text, sound, arrays and Datasets."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -107,3 +109,17 @@ def test_datasets(data):
     found = describe([site("a", data)])
     assert row(found, "a", "input[0]")["mean"] == pytest.approx(inputs[:, 0].double().mean().item())
     assert list(row(found, "a", "label")["categories"].values()) == torch.bincount(labels).tolist()
+
+
+@pytest.mark.slow
+def test_a_site_without_pillow_describes_its_table():
+    script = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+sys.modules["PIL"] = None
+from orchestrator import Federation, Site
+with Federation([Site("a", "a.csv", executor=ThreadPoolExecutor(1))]) as federation:
+    assert federation.describe().rows[0]["mean"] == 40
+"""
+    Path("a.csv").write_text("age,label\n" + "30,yes\n50,no\n" * 20)
+    subprocess.run([sys.executable, "-c", script], check=True)
