@@ -8,6 +8,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from torch import nn
+
 from endpoint_functions.common.checks import check_count
 from endpoint_functions.common.errors import FedspanError, suggestion
 from endpoint_functions.common.hashing import digest
@@ -19,9 +22,9 @@ from orchestrator.results.run import Run
 from orchestrator.schedules.base import Schedule
 from orchestrator.shipping import fingerprint
 from orchestrator.support.brief_errors import brief_errors
-from orchestrator.support.formatting import figure, is_number, title
+from orchestrator.support.formatting import is_number, title
 from orchestrator.views.live import shown_on
-from orchestrator.views.repeats import mean_and_deviation
+from orchestrator.views.repeats import mean_and_deviation, with_deviation
 from orchestrator.views.screens.sweep import SweepView
 from orchestrator.views.table import Table
 
@@ -44,10 +47,12 @@ class Sweep(Table):
     def __init__(self, rows: Iterable[Json], runs: dict[str, list[Run]], varied: list[str]) -> None:
         super().__init__(rows)
         self.runs, self._varied = runs, varied
-        self._notes = ["Means ± standard deviations over the seeds."]
+        if any(len(own) > 1 for own in runs.values()):
+            self._notes.append("Means ± standard deviations over the seeds.")
         if any(row["personal"] for row in self):
             self._notes.append("Personal models are each measured on their own client's data.")
-        self._notes += [f"{row['name']} failed: {row['error']}" for row in self if row["error"]]
+        failed = [row for row in self if row["error"]]
+        self._notes += [f"{row['name']} failed: {row['error'].rstrip('.')}." for row in failed]
 
     @property
     @brief_errors
@@ -66,6 +71,10 @@ class Sweep(Table):
         """Draw each combination's mean curve, as `Run.compare` does."""
         return Run.compare(self.runs, metric=metric, x=x)
 
+    def _cells(self) -> Sequence[Sequence[object]]:
+        head, *lines = super()._cells()
+        return [head, *([c if c is None or is_number(c) else _label(c) for c in r] for r in lines)]
+
     def _grid(self) -> Sequence[Sequence[str]]:
         measured = [key for key in dict.fromkeys(k for row in self for k in row) if "_std" in key]
         metrics = [key for key in _SHOWN if f"{key}_std" in measured]
@@ -73,11 +82,13 @@ class Sweep(Table):
             metrics = [key.removesuffix("_std") for key in measured if "train_" not in key] or [
                 key.removesuffix("_std") for key in measured
             ]
-        lines = [[*self._varied, "model", *map(title, metrics)]]
+        kind = "kind" if "model" in self._varied else "model"
+        lines = [[*self._varied, kind, *map(title, metrics)]]
         for row in self:
             model = "failed" if row["error"] else "personal" if row["personal"] else "global"
             settings = [_label(row[name]) for name in self._varied]
-            lines.append([*settings, model, *(_with_deviation(row, key) for key in metrics)])
+            figures = [with_deviation(key, row.get(key), row.get(f"{key}_std")) for key in metrics]
+            lines.append([*settings, model, *figures])
         return lines
 
 
@@ -102,7 +113,10 @@ def sweep(
             for key, value in chosen.items()
         )
         if name in plans:
-            raise FedspanError(f"two combinations are both {name!r}. Leave one out")
+            raise FedspanError(
+                f"two combinations are both {name!r}. Leave one out, or if they differ, give each "
+                "as a function or class with a name of its own"
+            )
         own = {key: value for key, value in chosen.items() if key in _OF_TRAINING}
         arguments = options | {key: value for key, value in chosen.items() if key not in own}
         arguments["training"] = replace(arguments.get("training", Training()), **own)
@@ -148,6 +162,7 @@ def _grid_of(over: object, options: Json, arguments: Sequence[str]) -> dict[str,
         if name in options and name != "model":
             raise FedspanError(f"{name} is both in over and an argument. Leave one of the two out")
         is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping | set)
+        values = values.tolist() if isinstance(values, np.ndarray) else values
         if not (is_list and grid.setdefault(name, list(values))):
             raise FedspanError(f"over[{name!r}] must be a list of the values to try")
     if "rounds" not in {*over, *options}:
@@ -170,6 +185,10 @@ def _measured(runs: Sequence[Run]) -> Json:
 
 def _label(value: Any) -> str:
     """An algorithm, a schedule or a `Training` goes by what differs from its defaults."""
+    if isinstance(value, nn.Module):
+        return f"{type(value).__name__} of {sum(own.numel() for own in value.parameters())} weights"
+    if isinstance(value, float):
+        return f"{value:.6g}"
     if not isinstance(value, Algorithm | Schedule | Training):
         return value if isinstance(value, str) else getattr(value, "__name__", stable_repr(value))
     defaults = inspect.signature(type(value)).parameters
@@ -180,8 +199,3 @@ def _label(value: Any) -> str:
         and fingerprint(getattr(value, name)) != fingerprint(parameter.default)
     ]
     return type(value).__name__ + (f"({', '.join(settings)})" if settings else "")
-
-
-def _with_deviation(row: Json, key: str) -> str:
-    found = (row.get(key), row.get(f"{key}_std"))
-    return " ± ".join(figure(key, value) for value in found if value is not None)

@@ -123,14 +123,19 @@ def _spread(values: Sequence[float]) -> dict[str, Any]:
     return {"runs": len(values), "mean": mean, "std": std}
 
 
+def with_deviation(metric: str, mean: float | None, std: float | None) -> str:
+    """As "1.503 ± 0.015", with as many decimals in both."""
+    text = figure(metric, mean)
+    if std is None:
+        return text
+    decimals = re.fullmatch(r"[-\d,]+\.(\d+)", text)
+    return f"{text} ± {std:.{len(decimals[1])}f}" if decimals else f"{text} ± {figure(metric, std)}"
+
+
 def _cell(metric: str, spread: Row | None, runs: int) -> str:
     if spread is None:
         return ""
-    text = figure(metric, spread["mean"])
-    if spread["std"] is not None:  # with as many decimals as its mean
-        std = figure(metric, spread["std"])
-        decimals = re.fullmatch(r"[-\d,]+\.(\d+)", text)
-        text += f" ± {spread['std']:.{len(decimals[1])}f}" if decimals else f" ± {std}"
+    text = with_deviation(metric, spread["mean"], spread["std"])
     return text if spread["runs"] == runs else f"{text} ({counted(spread['runs'], 'run')})"
 
 

@@ -1,8 +1,11 @@
 """`Federation.sweep`."""
 
+import csv
+import re
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from orchestrator import Data, Federation, FedspanError, Run, Training
@@ -63,6 +66,22 @@ def test_it_goes_on_after_an_interruption_and_trains_only_what_is_new():
     assert [len(runs[0].history) for runs in found.runs.values()] == [2, 2, 2]
     with pytest.raises(FedspanError, match="validation data alone"):
         _ = found.best
+
+
+def test_its_files_name_each_setting_plainly():
+    over = {"model": [small_net()], "algorithm": [FedProx(mu=0.5)], "lr": np.logspace(-1.5, -1, 1)}
+    with Federation([site("a", (blobs(70), blobs(9)))]) as federation:
+        found = federation.sweep(None, over=over, seeds=2, rounds=1)
+    found.save("table.csv")
+    found.save("table.tex")
+    model = f"Sequential of {sum(own.numel() for own in small_net().parameters())} weights"
+    (row,) = csv.DictReader(Path("table.csv").read_text("utf-8-sig").splitlines())
+    assert (row["model"], row["algorithm"]) == (model, "FedProx(mu=0.5)")
+    assert (float(row["lr"]), float(row["test_loss"])) == (over["lr"][0], found[0]["test_loss"])
+    line = Path("table.tex").read_text().splitlines()[4]
+    assert line.startswith(f"{model} & FedProx(mu=0.5) & 0.0316228 & global & ")
+    mean, deviation = re.search(r"\.(\d+) ± \d+\.(\d+) &", line).groups()
+    assert len(mean) == len(deviation)
 
 
 def test_a_rate_that_diverges_is_marked_and_the_others_go_on():
