@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -84,6 +85,21 @@ def test_a_table_with_gaps_new_categories_and_another_order(colleague):
     assert "2 rounds of FedAvg" in card
     script = Path("export/predict.py").read_text()
     assert not re.search("pyarrow|PIL|def agree|orchestrator|endpoint_functions", script)
+
+
+def test_a_date_is_one_category_however_it_was_saved(colleague):
+    days = pd.to_datetime(["2020-01-01", "2020-01-02"] * 40)
+    table = pd.DataFrame({"day": days, "visit": days + pd.Timedelta(hours=9), "label": [0, 1] * 40})
+    table.to_csv("days.csv", index=False)
+    table.to_json("days.json", orient="records", date_format="iso")
+    table.to_parquet("days.parquet")
+    sites = [site(ending, f"days.{ending}") for ending in ("csv", "json", "parquet")]
+    run = train(sites, "logistic", training=ADAM)
+    assert run.schema["shape"] == [4]
+    ours = run.predict("days.csv")
+    assert all(run.predict(source) == ours for source in ("days.json", "days.parquet", table))
+    then = "predict(__import__('pandas').read_parquet('../days.parquet'))"
+    assert_alike(colleague.follows_the_card(run.export("export"), then)[1], ours)
 
 
 def test_arrays_and_several_targets_in_their_own_units(colleague):

@@ -74,7 +74,7 @@ class TableEncoder(Encoder):
         categories = {}
         for name in texts:
             values = total["most"][name]
-            known = set(values if name in apart else map(category_name, values))
+            known = set(values if name in apart else map(plain_date, map(category_name, values)))
             categories[name] = sorted(each for each in known if TRUTH.get(each) not in known)
         width = len(columns) + sum(map(len, categories.values()))
         if not width:
@@ -126,7 +126,7 @@ class TableEncoder(Encoder):
         places = self._places[column]
         spelling = category if column in self._exact else category_name(category)
         if spelling not in places:
-            spelling = TRUTH_TWINS.get(spelling, spelling)
+            spelling = TRUTH_TWINS.get(spelling) or plain_date(spelling)
         # A schema of version 0.1 has a place for each spelling of missing, so those come first.
         return places.get(spelling, places.get("", -1) if is_missing(category) else -1)
 
@@ -150,6 +150,12 @@ class TableEncoder(Encoder):
 def category_name(cell: object) -> str:
     """One spelling for a category, whatever its letter case and spacing."""
     return normalize_name(class_name(text(cell)))
+
+
+def plain_date(name: str) -> str:
+    """A category's name without the midnight, T or zeros that some formats add to a date."""
+    stamp = re.fullmatch(r"(\d{4}-\d\d-\d\d)[t_](\d\d:\d\d:\d\d)(\.0+)?", name)
+    return f"{stamp[1]}_{stamp[2]}".removesuffix("_00:00:00") if stamp else name
 
 
 def has_near_twins(spellings: Iterable[str]) -> bool:

@@ -34,6 +34,8 @@ def generate(samples, max_new_tokens=20):
 _PREDICT = '''\
 def predict(samples, batch_size={batch_size}):
     """A dict for each sample, with its "prediction"."""
+    if hasattr(samples, "columns"):  # a DataFrame
+        samples = samples.to_dict("records")
     samples, predictions = list(samples), []
     for start in range(0, len(samples), batch_size):
         predictions += {read}(outputs(samples[start : start + batch_size]), preprocessing())
