@@ -152,7 +152,7 @@ def tallied(store: ColumnStore, wanted: Json) -> dict[str, Tensor]:
 
 def _counts(column: Column, categories: Sequence[str], edges: Sequence[float] | None) -> list[int]:
     """In the order in which `_tallies` reads them."""
-    counts = [*column.cell(), column.missing, column.holders]
+    counts = [*column.cell(), *column.gaps, column.holders]
     for value in column.values_of(categories):
         counts += column.cell(column.values == value)
     if edges:  # an edge is a cell of its own, as round values are the ones that many share
@@ -167,11 +167,14 @@ def _tallies(totals: Tensors, wanted: Json) -> Iterator[tuple[str, Tally]]:
         raise ValueError("a count is negative")
     counts, sums = iter(totals["counts"][1:].tolist()), from_wide(totals["powers"])
     for place, (name, kinds) in enumerate(wanted["kinds"].items()):
-        known, missing, holders = Cell(next(counts), next(counts)), next(counts), next(counts)
+        known, gaps = Cell(next(counts), next(counts)), Cell(next(counts), next(counts))
+        holders = next(counts)
         named = {text: Cell(next(counts), next(counts)) for text in categories_in(wanted, name)}
         numbers, mean, variance = from_powers(*sums[3 * place : 3 * place + 3])
-        tally = Tally("codes", known, missing, holders, mean, variance, categories=named)
-        tally.unnamed = [known.values - sum(cell.values for cell in named.values())]
+        tally = Tally("codes", known, gaps.values, holders, mean, variance, categories=named)
+        # Whoever has a named value may have another too, so the fewest people are assumed.
+        rest = (whole - sum(own[n] for own in named.values()) for n, whole in enumerate(known))
+        tally.unnamed, tally.with_gaps = [Cell(*rest)], gaps.people
         tally.closest = tally.std
         if numbers < known.values:
             tally.kind, tally.least_named = "text", least_named(len(named))

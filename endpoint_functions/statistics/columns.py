@@ -65,8 +65,10 @@ class Tally:
     """The least distance between two different values."""
     categories: dict[str, Cell] = field(default_factory=dict)
     """Those whose names may leave, if they are large enough."""
-    unnamed: list[int] = field(default_factory=list)
-    """The sizes of the others."""
+    unnamed: list[Cell] = field(default_factory=list)
+    """The others."""
+    with_gaps: int = 0
+    """How many people the missing values are of."""
     least_named: int = 0
     """The size that a category is known to have once it is named."""
     cells: Cells | None = None
@@ -92,6 +94,12 @@ class Column:
     """Whose each value is, where one person may have several."""
     holders: int = 0
     """How many people there are, where each may have any number of values, as with tags."""
+    with_gaps: int | None = None
+    """How many people the missing values are of, if not one each."""
+
+    @property
+    def gaps(self) -> Cell:
+        return Cell(self.missing, self.missing if self.with_gaps is None else self.with_gaps)
 
     def values_of(self, categories: Sequence[str]) -> list[float]:
         """Of all sites' categories, however it spells them. NaN for one that it lacks."""
@@ -176,15 +184,18 @@ class ColumnStore:
         stored = self._columns.get(name) or _Stored()
         values = np.concatenate([np.empty(0), *(self._read(*piece) for piece in stored.pieces)])
         values, names = _in_one_spelling(stored, values)
-        known, whose, holders = ~np.isnan(values), None, 0
+        known, whose, holders, with_gaps = ~np.isnan(values), None, 0, None
         if stored.pieces and (self._owners or stored.several or self._chosen is not None):
             samples = np.concatenate([_as_rows(rows) for _, rows in stored.pieces])
             known &= True if self._chosen is None else self._chosen[samples]
             if self._owners or stored.several:
                 owners = self.owners()
                 whose, holders = owners[samples][known], len(np.unique(owners)) * stored.several
+                gaps = np.ones(len(owners), bool) if self._chosen is None else self._chosen.copy()
+                gaps[samples[known]] = False
+                with_gaps = None if stored.several else len(np.unique(owners[gaps]))
         missing = 0 if stored.several else self.samples - int(known.sum())
-        return Column(values[known], missing, names, stored.declared, whose, holders)
+        return Column(values[known], missing, names, stored.declared, whose, holders, with_gaps)
 
     def aligned(self, name: str) -> Column:
         """A table's column with one value for each sample, which is NaN where it is missing."""

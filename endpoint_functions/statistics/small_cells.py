@@ -40,7 +40,9 @@ def site_figures(store: ColumnStore, min_count: int) -> SiteFigures:
 
 def tally_of(column: Column) -> Tally:
     cells, names = column.cells(), column.names
-    tally = Tally("text", column.cell(), column.missing, column.holders)
+    tally = Tally(
+        "text", column.cell(), column.missing, column.holders, with_gaps=column.gaps.people
+    )
     if names is None:
         _, tally.mean, tally.variance = moments(column.values)
         tally.closest = float(np.diff(cells.lows).min()) if len(cells.lows) > 1 else 0.0
@@ -51,7 +53,7 @@ def tally_of(column: Column) -> Tally:
             far = squares[squares > FAR**2 * squares.mean()]
             tally.outlying = len(far) if 2 * far.sum() > squares.sum() else 0
     if tally.kind == "numbers" or not (names is None or names):
-        tally.unnamed = [tally.known.values]
+        tally.unnamed = [tally.known]
         return tally
     found = {
         repr(value + 0.0).removesuffix(".0") if names is None else names[int(value)]: (
@@ -65,7 +67,7 @@ def tally_of(column: Column) -> Tally:
         may_leave = set(shared_categories(counts, tally.known.values + column.missing))
         tally.least_named = least_named(len(found))
     tally.categories = {name: cell for name, cell in found.items() if name in may_leave}
-    tally.unnamed = [cell.values for name, cell in found.items() if name not in may_leave]
+    tally.unnamed = [cell for name, cell in found.items() if name not in may_leave]
     return tally
 
 
@@ -98,7 +100,7 @@ def figures_of(tally: Tally, min_count: int) -> ColumnFigures:
         return ColumnFigures("withheld", Bounds(0, total), Bounds(0, total))
     if count < min_count:
         return ColumnFigures("withheld", small, small.taken_from(total))
-    gaps = shown_count(missing, min_count)
+    gaps = shown_count(missing, _fewest_rows(tally, min_count))
     figures = ColumnFigures("withheld", gaps.taken_from(total), gaps)
     if tally.known.people < min_count:
         return figures
@@ -131,17 +133,32 @@ def _is_small(count: int, min_count: int) -> bool:
     return 0 < count < min_count
 
 
+def _fewest_rows(tally: Tally, min_count: int) -> int:
+    """Below how many missing values are a small cell. A few people may have many of them."""
+    if tally.missing < min_count or tally.with_gaps >= min_count:
+        return min_count
+    usual = min_count * tally.known.values // max(tally.known.people, 1)
+    return 1 << max(tally.missing, usual).bit_length()
+
+
 def _categories(tally: Tally, min_count: int) -> tuple[dict[str, Bounds], Bounds]:
     """Those that are named, and how many values are in none of them."""
-    named, unnamed = {}, list(tally.unnamed)
+    named, unnamed = {}, list[int]()
+
+    def leave_unnamed(count: int, is_of_few: bool) -> None:
+        unnamed.extend([count - 1, 1] if is_of_few and count else [count])
+
+    for count, people in tally.unnamed:
+        leave_unnamed(count, people < min_count)
     for name in sorted(tally.categories, key=lambda name: (natural_order(name), name)):
         count, people = tally.categories[name]
         if tally.holders and _is_small(tally.holders - people, min_count):
-            unnamed += [count - 1, 1]  # the few without this tag are a small cell too
+            leave_unnamed(count, True)  # the few without this tag are a small cell too
         elif people >= min_count:
             named[name] = count
         else:
-            unnamed.append(count)
+            leave_unnamed(count, True)
+    min_count = _fewest_rows(tally, min_count)
     shown = {name: Bounds.exactly(count) for name, count in named.items()}
     few_missing = tally.missing if _is_small(tally.missing, min_count) else 0
     if not few_missing and not any(_is_small(count, min_count) for count in unnamed):
@@ -174,7 +191,7 @@ def _of_numbers(tally: Tally, figures: ColumnFigures, min_count: int) -> ColumnF
     is_solvable = sum(low != high or low is None for low, high, _ in bins) < _FEWEST_MIXED_BINS
     is_solvable &= any(low == high and low is not None for low, high, _ in bins)
     if figures.count.exact is None:
-        bins = _hide_missing(bins, tally.missing, min_count)
+        bins = _hide_missing(bins, tally.missing, _fewest_rows(tally, min_count))
     figures = replace(figures, histogram=bins)
     commonest, near = cells.values.max(), np.abs(cells.lows - tally.mean) < FAR * tally.std
     near &= np.isfinite(cells.highs)
@@ -194,7 +211,7 @@ def _with_moments(tally: Tally, figures: ColumnFigures, is_solvable: bool = Fals
         return replace(figures, mean=tally.mean, std=tally.std)
     # And the exact mean of whole numbers is a fraction, whose denominator is the withheld count.
     blur = max(tally.closest, tally.std if is_solvable else 0)
-    digits = -math.ceil(math.log10(max(2 * blur / figures.count.least, 1e-200)))
+    digits = -math.ceil(math.log10(max(2 * blur / max(figures.count.least, 1), 1e-200)))
     mean, std = round(tally.mean, digits), round(tally.std, digits)
     return replace(figures, mean=mean, std=std, rounding=10.0**-digits / 2)
 

@@ -71,7 +71,8 @@ def scale_as_described(
         values = np.concatenate([_numbers(raw.fields[side], name, rows) for raw, rows in held])
         known = ~np.isnan(values)
         whose = None if owners is None else owners[known]
-        column = Column(values[known], int((~known).sum()), owners=whose)
+        with_gaps = None if owners is None else len(np.unique(owners[~known]))
+        column = Column(values[known], int((~known).sum()), owners=whose, with_gaps=with_gaps)
         return moments_of(figures_of(tally_of(column), min_count))
 
     for side, field in source.train.fields.items():

@@ -118,7 +118,7 @@ def test_a_group_counts_as_one_person():
     }
     found = describe([written("a", columns, group="patient")])
     assert {row["column"] for row in found.rows} == {"job", "born"}
-    assert row(found, "a", "job")["categories"] == {"clerk": 140, "nurse": 150}
+    assert row(found, "a", "job")["categories"] == {"clerk": None, "nurse": 150}
     assert all(item["count"] >= 50 for item in row(found, "a", "born")["histogram"])
 
 
@@ -140,3 +140,25 @@ def test_no_deviation_leaves_that_is_mostly_one_outliers():
     assert figures_of(Column(values), 5).std == pytest.approx(values.std(ddof=1))
     figures = figures_of(Column(np.append(values, 1412)), 5)
     assert (figures.mean, figures.std) == (None, None)
+
+
+@pytest.mark.parametrize("secure_sum", [False, True])
+def test_one_patients_many_rows_are_a_small_cell_also_where_they_are_missing(secure_sum):
+    seen = []
+    for visits in (8, 9):
+        patient = np.repeat(np.arange(41), [visits, 20 - visits, *[10] * 39])
+        is_hers, half = patient == 0, np.where(patient < 20, "east", "west")
+        table = {
+            "patient": patient,
+            "ward": np.where(is_hers, "Isolation", half),
+            "floor": np.where(is_hers, None, half),
+            "lab": np.where(is_hers, np.nan, patient * 1.5),
+        }
+        others = {"patient": 100 + patient, "ward": half, "floor": half, "lab": patient * 1.5}
+        sites = [written(n, own, group="patient") for n, own in {"a": table, "b": others}.items()]
+        found = describe(sites, secure_sum=secure_sum)
+        rows = [row(found, None if secure_sum else "a", name) for name in ("ward", "floor", "lab")]
+        assert [own["missing"] for own in rows] == [0, None, None]
+        assert rows[2]["mean"] == pytest.approx(30, abs=1.5)
+        seen.append([(own["count"], own["categories"]) for own in rows])
+    assert seen[0] == seen[1]
