@@ -15,6 +15,7 @@ from endpoint_functions.common.checks import check_count
 from endpoint_functions.common.errors import FedspanError, suggestion
 from endpoint_functions.common.hashing import digest
 from endpoint_functions.common.names import stable_repr
+from endpoint_functions.common.text import printable
 from endpoint_functions.train.settings import Training
 from endpoint_functions.wire.messages import Json
 from orchestrator.algorithms import Algorithm
@@ -52,7 +53,7 @@ class Sweep(Table):
         if any(row["personal"] for row in self):
             self._notes.append("Personal models are each measured on their own client's data.")
         failed = [row for row in self if row["error"]]
-        self._notes += [f"{row['name']} failed: {row['error'].rstrip('.')}." for row in failed]
+        self._notes += [f"{row['name']} failed: {printable(row['error'], 160)}" for row in failed]
 
     @property
     @brief_errors

@@ -10,7 +10,7 @@ from endpoint_functions.train.optimization import kept_bytes
 from endpoint_functions.train.settings import Training
 from orchestrator.support.formatting import size
 
-ORCHESTRATOR_COPIES = 2
+ORCHESTRATOR_COPIES = 3
 """The mean and the next model. The built-in server optimizers' state is on disk."""
 FOUR_BITS = 4.5 / 8
 """Bytes a weight, with a scale for each 64."""

@@ -121,6 +121,6 @@ def _true_digits(estimate: Estimate, decimals: int) -> str:
             return number(low, fewer)
     ends = math.floor(low * 10**decimals + 1e-6), math.ceil(high * 10**decimals - 1e-6)
     whole = decimals and not any(end % 10**decimals for end in ends)
-    return ("-" if low >= 0 else " to ").join(
+    return ("-" if low >= 0 and decimals < 7 else " to ").join(
         number(end / 10**decimals, 0 if whole else decimals) for end in ends
     )

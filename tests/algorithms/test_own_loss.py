@@ -201,3 +201,17 @@ def test_a_loss_that_could_not_hold_is_refused_before_round_1(manual, options, w
     with pytest.raises(FedspanError, match=words):
         train(sites, network(), algorithm=manual["Moon"](), **options)
     assert not executors[0].requests
+
+
+@pytest.mark.parametrize("message", [torch.ones(3), {"a": [1.0, 2, 3]}])
+def test_a_message_that_is_not_tensors_by_name_is_named(message):
+    class Loose(Learner):
+        sends = {"m": {"a": (3,)}}  # noqa: RUF012
+
+        def train(self, client):
+            return {"m": message}
+
+    algorithm = Algorithm()
+    algorithm.learner = Loose()
+    with pytest.raises(FedspanError, match="'m' must be a dict of tensors by name"):
+        train([site("a", DATA)], network(), algorithm=algorithm)

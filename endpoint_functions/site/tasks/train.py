@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.entries.sums import Measured
 from endpoint_functions.learners import Learner
@@ -137,6 +139,10 @@ def _call_learner(worker: Worker, method: str, client: Client) -> Update:
             f"{type(worker.learner).__name__}.{method} must return a dict with the groups "
             f"that it is declared to send: {', '.join(worker.layouts)}"
         )
+    for group, own in groups.items():
+        is_loose = isinstance(own, dict) and not all(map(torch.is_tensor, own.values()))
+        if is_loose or not isinstance(own, Mapping):
+            raise FedspanError(f"its learner's {group!r} must be a dict of tensors by name")
     if kept := worker.job.roles.kept:
         client.state[KEPT] = tensors_of(client, kept)
     scalars = {name: float(value) for name, value in client.scalars.items()}
