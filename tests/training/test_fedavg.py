@@ -299,7 +299,10 @@ def test_numpy_numbers_serve_as_settings():
 
 
 def test_a_loop_that_freezes_weights_leaves_nothing_for_the_next_client():
-    def loop(model, batches, optimizer):
+    def loop(model, batches, optimizer, client):
+        # Frozen in its own last turn, and never by the other client's.
+        assert model.w.requires_grad == (client.round == 1)
+        model.requires_grad_(True)
         for inputs, targets in batches:
             half_square(model(inputs), targets).backward()
             optimizer.step()
