@@ -24,7 +24,7 @@ TORCH_NEEDS = [
     "sympy",
     "typing-extensions",
 ]
-SITE_NEEDS = ["cloudpickle", "numpy", "safetensors", "zstandard"]
+SITE_NEEDS = ["cloudpickle", "numpy", "pydantic", "safetensors", "zstandard"]
 
 
 def build():
@@ -32,7 +32,8 @@ def build():
     python = FOLDER / "bin" / "python"
     FOLDER.parent.mkdir(exist_ok=True)
     with locked(Path(f"{FOLDER}.lock"), 3600, fix="Clone to another disk"):
-        if (FOLDER / "complete").exists():
+        marker, needs = FOLDER / "complete", " ".join(SITE_NEEDS)
+        if marker.exists() and marker.read_text() == needs:
             return python
         programs = conda_forge.install(FOLDER.parent / f"python{VERSION}", f"python={VERSION}")
         subprocess.run([programs / "python", "-m", "venv", "--clear", FOLDER], check=True)
@@ -44,7 +45,7 @@ def build():
         if cuda.exists():
             (FOLDER / "lib" / f"python{VERSION}" / "site-packages" / "nvidia").symlink_to(cuda)
         subprocess.run([python, "-c", "import torch"], check=True)
-        (FOLDER / "complete").touch()
+        marker.write_text(needs)
     return python
 
 

@@ -115,7 +115,7 @@ def test_a_reader_that_a_round_overtakes_gets_the_newer_model_whole(monkeypatch)
     assert read["w"].item() == 6
 
 
-def test_a_folder_of_format_1_becomes_format_2_when_it_is_resumed(tmp_path):
+def test_a_folder_of_format_1_becomes_format_3_when_it_is_resumed(tmp_path):
     folder = shutil.copytree(STORED / "format-1", tmp_path / "old")
     (folder / "workspace").chmod(0o700)
     run = folder / "run"
@@ -123,6 +123,6 @@ def test_a_folder_of_format_1_becomes_format_2_when_it_is_resumed(tmp_path):
     before = read_info(run)
     assert before["format"] == 1
     assert len(scaffold_with_int8(folder, 3).history) == 3
-    assert (read_info(run)["format"], read_info(run)["id"]) == (2, before["id"])
+    assert (read_info(run)["format"], read_info(run)["id"]) == (3, before["id"])
     with safe_open(run / "model.safetensors", "numpy") as file:
         assert "crc32" in file.metadata()
