@@ -55,7 +55,9 @@ def test_names_and_errors_stay_text_in_the_browser(browser, odd_run):
     opened(browser, odd_run.folder)
     assert browser.title == "Sequential for classification, trained at 4 sites"
     assert texts(browser, "#folder")[0].startswith("<b>odd & $x^$, begun")
-    assert texts(browser, "#sites td:first-child") == [*NAMES, "broken"]
+    short, *others = texts(browser, "#sites td:first-child")
+    assert others == [*NAMES[1:], "broken"] and short.startswith("<img src=x")
+    assert NAMES[0] in texts(browser, "body")[0]  # in full, in the key
     assert not browser.find_elements("css selector", "script, img[onerror]")
     rounds, name, kind, message, times = texts(browser, "#faults td")
     assert (rounds, name, kind, times) == ("1 to 2", "broken", "failure", "2")
