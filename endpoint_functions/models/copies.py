@@ -63,7 +63,7 @@ def weightless() -> Iterator[None]:
         is_new = threading.get_ident() == thread and not (parameter.is_meta or is_lazy(parameter))
         return on_meta(parameter) if is_new else None
 
-    with nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
+    with nn.modules.module.register_module_parameter_registration_hook(hollow):
         yield
 
 
