@@ -161,9 +161,8 @@ class Federation:
     @brief_errors
     def start(self, model: Any, *, rounds: int, **options: Any) -> Handle:
         """Run `train` in the background, with the same arguments. It returns a `Handle` at once."""
-        arguments = inspect.signature(self.train).bind(model, rounds=rounds, **options)
-        arguments.apply_defaults()
-        launch = self._launch(**arguments.arguments, background=True)
+        arguments = self._train_arguments(model=model, rounds=rounds, **options)
+        launch = self._launch(**arguments, background=True)
 
         def train(keep_open: Federation = self) -> Run:
             return launch.run()
@@ -191,13 +190,11 @@ class Federation:
         from orchestrator.sweep import sweep
 
         def check(**given: Any) -> None:
-            arguments = inspect.signature(self.train).bind(**given)
-            arguments.apply_defaults()
-            own = {k: v for k, v in arguments.arguments.items() if k not in ("out", "resume")}
+            own = self._train_arguments(**given)
+            del own["out"], own["resume"]
             self._config(None, given_model(own.pop("model")), **own)
 
-        folder = Path(new_folder() if out is None else out).expanduser().absolute()
-        return sweep(self.train, check, over, seeds, folder, {"model": model, **options})
+        return sweep(self.train, check, over, seeds, _folder(out), {"model": model, **options})
 
     @staticmethod
     def running() -> dict[str, Handle]:
@@ -401,6 +398,11 @@ class Federation:
             connected.append((spec, self._channels[key]))
         return connected
 
+    def _train_arguments(self, /, **given: Any) -> dict[str, Any]:
+        arguments = inspect.signature(self.train).bind(**given)
+        arguments.apply_defaults()
+        return arguments.arguments
+
     def _launch(
         self,
         model: Any,
@@ -414,7 +416,7 @@ class Federation:
             raise FedspanError("resume=True needs out=, the folder of the run to continue")
         if settings["accept_changes"] and not resume:
             raise FedspanError("accept_changes is for a run that is resumed. Add resume=True")
-        folder = Path(new_folder() if out is None else out).expanduser().absolute()
+        folder = _folder(out)
         refuse_running_in(folder)
         resumed = read_info(folder) if resume and (folder / RUN).exists() else None
         model = given_model(model)
@@ -454,6 +456,10 @@ class Federation:
         self, training: Training, secure_sum: bool = False, rules: int = RULES
     ) -> AbstractContextManager[Session]:
         return temporary_session(self._connect(rules), training, secure_sum=secure_sum)
+
+
+def _folder(out: str | os.PathLike[str] | None) -> Path:
+    return Path(new_folder() if out is None else out).expanduser().absolute()
 
 
 def _close_all(channels: dict[object, Channel]) -> None:

@@ -134,23 +134,23 @@ def test_a_stopped_run_opens_with_its_model_and_report(case, users_folder):
     assert tables
 
 
-@pytest.mark.parametrize("case", marked(case for case in STOPPED if case != "command"))
-def test_a_stopped_run_resumes_to_the_unbroken_result(case, users_folder):
+def assert_resumes(case):
     skip_if_code_is_compiled_otherwise(case)
     before = Run.load(f"stopped/{case}/run").history
     resumed = importlib.import_module("program").train(case, f"stopped/{case}")
     assert resumed.history[:2] == before
     assert_as_if_unbroken(case)
+
+
+@pytest.mark.parametrize("case", marked(case for case in STOPPED if case != "command"))
+def test_a_stopped_run_resumes_to_the_unbroken_result(case, users_folder):
+    assert_resumes(case)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["secure-sum", "adapter", "own-class", "validation", "folds"])
 def test_a_run_of_0_2_resumes_to_the_unbroken_result(case, folder_of_0_2):
-    skip_if_code_is_compiled_otherwise(case)
-    before = Run.load(f"stopped/{case}/run").history
-    resumed = importlib.import_module("program").train(case, f"stopped/{case}")
-    assert resumed.history[:2] == before
-    assert_as_if_unbroken(case)
+    assert_resumes(case)
 
 
 @pytest.mark.slow
