@@ -169,9 +169,7 @@ class OpenedSource:
 
 def _read(data: Data, objective: Objective) -> tuple[RawData, RawData | None, list[str]]:
     recipe = recipe_of(data)
-    grouping = _split_columns(data)
-    if recipe.group:
-        grouping += (normalize_name(recipe.group),)
+    grouping = grouping_of(data)
     request = Request(recipe.source, recipe.root, objective.target, recipe.options, grouping)
     request.rules, request.wants_row_keys = recipe.rules, _wants_keys(recipe)
     # Each worker calls the user's functions for itself, and all must get the same samples.
@@ -216,6 +214,12 @@ def source_key(data: Data) -> tuple[str, tuple[str, ...]]:
 
 def _cache_key(data: Data, objective: Objective) -> Hashable:
     return source_key(data), recipe_of(data).seed, objective.target
+
+
+def grouping_of(data: Data) -> tuple[str, ...]:
+    """The columns that say whose a row is."""
+    group = recipe_of(data).group
+    return _split_columns(data) + ((normalize_name(group),) if group else ())
 
 
 def _split_columns(data: Data) -> tuple[str, ...]:

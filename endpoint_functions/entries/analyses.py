@@ -123,16 +123,16 @@ class ColumnsByGroup(Entry):
         }
 
     def finer(self, totals: Tensors, wanted: Json) -> Json | None:
-        edges = {
-            group: (_COLUMNS.finer(under(prefix, totals), own) or own)["edges"]
+        grids = {
+            group: (_COLUMNS.finer(under(prefix, totals), own) or own)["grids"]
             for prefix, group, own in _by_group(wanted)
         }
-        return None if edges == wanted["groups"] else wanted | {"groups": edges}
+        return None if grids == wanted["groups"] else wanted | {"groups": grids}
 
 
 def _by_group(wanted: Json) -> Iterator[tuple[str, str, Json]]:
-    for number, (group, edges) in enumerate(wanted["groups"].items()):
-        yield f"{number}/", group, wanted | {"edges": edges}
+    for number, (group, grids) in enumerate(wanted["groups"].items()):
+        yield f"{number}/", group, wanted | {"grids": grids}
 
 
 def leaves(value: Any, path: Sequence[Any] = ()) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """A description as an entry: a site's own figures, or its columns' tallies for a secure sum.
 
 What is *wanted* of a sum is JSON: "kinds" has what the sites call each column, "named" has by
-public key and column the categories that a site has named, and "edges" has by column those of a
-histogram. The first sum gives the moments, and the second the histograms that suit them.
+public key and column the categories that a site has named, and "grids" has by column a histogram's
+edges and the pool's figures, by which a site knows its outliers. The first sum gives the moments,
+and the second the histograms that suit them.
 """
 
 import math
@@ -18,12 +19,21 @@ from endpoint_functions.common.errors import BadReplyError, RefusalError
 from endpoint_functions.data.survey.summaries import moments
 from endpoint_functions.entries import Entry, Peers
 from endpoint_functions.secure.fixed_point import from_powers, from_wide, powers, to_wide
-from endpoint_functions.statistics.columns import Cell, Cells, Column, ColumnStore, Tally, number_in
+from endpoint_functions.statistics.columns import (
+    Cell,
+    Cells,
+    Column,
+    ColumnStore,
+    Outliers,
+    Tally,
+    number_in,
+)
 from endpoint_functions.statistics.figures import NONE, ColumnFigures, SiteFigures
 from endpoint_functions.statistics.small_cells import (
     FAR,
     figures_of,
     least_named,
+    outliers_of,
     shown_count,
     site_figures,
 )
@@ -93,7 +103,7 @@ class Columns(Entry):
         return {
             "kinds": kinds,
             "named": named,
-            "edges": {},
+            "grids": {},
             "labels": sorted({name for own in outlines.values() for name in own.labels}),
             "is_table": all(own.is_table for own in outlines.values()),
             "min_count": max(own.min_count for own in outlines.values()),
@@ -111,14 +121,15 @@ class Columns(Entry):
 
     def finer(self, totals: Tensors, wanted: Json) -> Json | None:
         """Edges at multiples of a power of ten, at least ten to a deviation."""
-        edges = {}
-        for name, tally in () if wanted["edges"] else _tallies(totals, wanted):
+        grids = {}
+        for name, tally in () if wanted["grids"] else _tallies(totals, wanted):
             if tally.kind == "numbers" and tally.std > 1e-12 * abs(tally.mean):
                 power = math.floor(math.log10(tally.std / 10))
                 ends = (tally.mean + side * FAR * tally.std for side in (-1, 1))
                 first, last = (round(end / 10.0**power) for end in ends)
-                edges[name] = [float(f"{multiple}e{power}") for multiple in range(first, last + 1)]
-        return wanted | {"edges": edges} if edges else None
+                edges = [float(f"{multiple}e{power}") for multiple in range(first, last + 1)]
+                grids[name] = {"edges": edges, "pool": [tally.mean, tally.usual_square]}
+        return wanted | {"grids": grids} if grids else None
 
 
 def _figures(value: Described | SiteFigures) -> SiteFigures:
@@ -145,18 +156,19 @@ def tallied(store: ColumnStore, wanted: Json) -> dict[str, Tensor]:
     counts, sums = [store.samples], []
     for name in wanted["kinds"]:
         column = store.column(name)
-        counts += _counts(column, categories_in(wanted, name), wanted["edges"].get(name))
+        counts += _counts(column, categories_in(wanted, name), wanted["grids"].get(name))
         sums += powers(*moments(column.values if column.names is None else np.empty(0)))
     return {"counts": torch.tensor(counts), "powers": to_wide(sums, "a sum of squares")}
 
 
-def _counts(column: Column, categories: Sequence[str], edges: Sequence[float] | None) -> list[int]:
+def _counts(column: Column, categories: Sequence[str], grid: Json | None) -> list[int]:
     """In the order in which `_tallies` reads them."""
     counts = [*column.cell(), *column.gaps, column.holders]
     for value in column.values_of(categories):
         counts += column.cell(column.values == value)
-    if edges:  # an edge is a cell of its own, as round values are the ones that many share
-        numbers = column if column.names is None else Column(np.empty(0))
+    if grid:  # an edge is a cell of its own, as round values are the ones that many share
+        numbers, edges = column if column.names is None else Column(np.empty(0)), grid["edges"]
+        counts += outliers_of(numbers, *grid["pool"])
         places = sum(np.searchsorted(edges, numbers.values, side) for side in ("left", "right"))
         counts += np.concatenate(numbers.count_by(places, 2 * len(edges) + 1)).tolist()
     return counts
@@ -180,7 +192,8 @@ def _tallies(totals: Tensors, wanted: Json) -> Iterator[tuple[str, Tally]]:
             tally.kind, tally.least_named = "text", least_named(len(named))
         elif "numbers" in kinds or "codes" not in kinds:
             tally.kind = "numbers"
-        if edges := wanted["edges"].get(name):
+        if grid := wanted["grids"].get(name):
+            tally.outliers, edges = Outliers(next(counts), next(counts)), grid["edges"]
             size = 2 * len(edges) + 1
             tally.cells = Cells.on_grid(edges, *np.fromiter(counts, int, 2 * size).reshape(2, size))
         yield name, tally

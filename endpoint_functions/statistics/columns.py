@@ -31,6 +31,12 @@ class Cell(NamedTuple):
     """At least this many have them."""
 
 
+class Outliers(NamedTuple):
+    people: int = 0
+    weight: int = 0
+    """How many usual people have as much of the variance as they."""
+
+
 class Cells(NamedTuple):
     """Where a column's numbers lie: stretches in order, none empty, each with both its ends."""
 
@@ -72,8 +78,12 @@ class Tally:
     least_named: int = 0
     """The size that a category is known to have once it is named."""
     cells: Cells | None = None
-    outlying: int = 0
-    """How many people are outliers by all their rows, if most of the variance is theirs."""
+    outliers: Outliers = field(default_factory=Outliers)
+
+    @property
+    def usual_square(self) -> float:
+        """A person's squared distances from the mean, on average."""
+        return self.variance * self.known.values / max(self.known.people, 1)
 
     @property
     def std(self) -> float:
@@ -147,6 +157,7 @@ class ColumnStore:
         self.samples = 0
         self.labels: set[str] = set()
         self.is_table = True
+        self.lacks_relabelling = False
         self._columns: dict[str, _Stored] = {}
         self._owners: list[tuple[range, Rows]] = []
         self._chosen: NDArray[np.bool_] | None = None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import combinations, product
 from typing import Literal
 
 import numpy as np
@@ -11,8 +11,9 @@ import numpy as np
 from endpoint_functions.common.errors import RefusalError
 from endpoint_functions.data.description import Recipe
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.sources.names import Categorical, class_name, normalize_name
+from endpoint_functions.data.sources.names import Categorical, normalize_name
 from endpoint_functions.statistics.columns import ColumnStore, Floats
+from endpoint_functions.statistics.small_cells import FAR
 from endpoint_functions.statistics.variables import Variables, named_by, placed, survival_columns
 from endpoint_functions.study.analyses import MOST_COEFFICIENTS, Analysis
 from endpoint_functions.wire.replies import Text
@@ -27,7 +28,9 @@ _CHUNK = 2**12  # rows that stay in the processor's cache
 
 Levels = Mapping[str, Sequence[str]]
 """Of each categorical column. The first is its reference."""
-Model = tuple[list[list[str]], Levels]
+Origins = Mapping[str, float]
+"""What is taken off each column whose values lie so far from zero that sums would lose digits."""
+Model = tuple[list[list[str]], Levels, Origins]
 """The terms, in one order for all sites, and all the sites' levels."""
 Coefficient = list[tuple[str, str | None]]
 """The columns that it multiplies, each with its level if it has levels."""
@@ -56,6 +59,22 @@ def coefficients_of(terms: Sequence[Sequence[str]], levels: Levels) -> Iterator[
         yield from (list(zip(term, own, strict=True)) for own in product(*choices))
 
 
+def name_of(parts: Coefficient) -> str:
+    return ":".join(f"{name}={level}" if level else name for name, level in parts)
+
+
+def shifts_of(parts: Coefficient, model: Model) -> list[tuple[str, ...]]:
+    """Each choice of its columns that are measured from their origins, the whole of them last.
+
+    None is, unless the model has the terms that make up for it and so stays the same model.
+    """
+    terms, _, origins = model
+    known, names = {frozenset(), *map(frozenset, terms)}, [name for name, _ in parts]
+    far = [name for name in names if name in origins]
+    choices = [own for size in range(len(far) + 1) for own in combinations(far, size)]
+    return choices if all(frozenset(names).difference(own) in known for own in choices) else [()]
+
+
 def count_of(terms: Sequence[Sequence[str]], levels: Levels) -> int:
     return 1 + sum(math.prod(len(levels[n]) - 1 for n in term if n in levels) for term in terms)
 
@@ -78,6 +97,7 @@ class Design:
         read = [name for name in names if not (outline.has_site_term and name == SITE)]
         self._rows = rows = Variables(store, [*outline.outcome, *read])
         self._model: Model | None = None
+        self._is_checked = False
         if rows.patients < max(min_count, min_patients):
             outline.lacks = "values" if rows.empty else "patients"
             outline.column = next(iter(rows.empty), "")
@@ -90,7 +110,7 @@ class Design:
         }
         if outline.has_site_term:
             self._factors[SITE] = Categorical(np.zeros(rows.rows, np.int64), [site])
-        events = self._read_outcome(recipe)
+        events = self._read_outcome()
         levels = {name: list(found.names) for name, found in self._factors.items()}
         size = count_of(outline.terms, levels)
         if events is not None and events < max(min_count, EVENTS_FOR_EACH * size):
@@ -108,15 +128,13 @@ class Design:
         else:
             outline.levels, outline.repeats = levels, rows.owners is not None
 
-    def _read_outcome(self, recipe: Recipe) -> int | None:
+    def _read_outcome(self) -> int | None:
         """Returns how many patients have the event, or the rarer of two outcomes."""
         rows, name = self._rows, self.outline.outcome[0]
         if self._family == "cox":
             self._times, self._outcome = rows.times_and_events(*self.outline.outcome)
         elif self._family == "logistic":
             found = rows.categories(name)
-            renames = {class_name(a): class_name(b) for a, b in (recipe.renames or {}).items()}
-            found = Categorical.of(renames.get(own, own) for own in found.names).take(found.codes)
             if len(found.names) > 2:
                 raise RefusalError(
                     f"a logistic regression needs an outcome with two values, and its {name!r} has "
@@ -165,7 +183,8 @@ class Design:
     ) -> dict[str, Floats | float]:
         """The log-likelihood and its derivatives `at` these coefficients, of columns less `centre`.
 
-        The first is the intercept, which makes no difference to a Cox model.
+        The first is the intercept, which makes no difference to a Cox model. In its place,
+        "moments" has the outcome's.
         """
         if self.outline.lacks:
             return dict.fromkeys(("rows", "dropped", "events", "likelihood"), 0.0) | {
@@ -201,18 +220,24 @@ class Design:
         return found
 
     def _build(self, model: Model) -> None:
-        rows, (terms, levels) = self._rows, model
+        rows, (terms, levels, origins) = self._rows, model
         codes = {name: placed(own, levels.get(name, ())) for name, own in self._factors.items()}
         is_alike = sorted(terms) == sorted(self.outline.terms) and levels.keys() == codes.keys()
         if not is_alike or any((own < 0).any() for own in codes.values()):
             raise RefusalError("its terms or categories are not the model's. Has its data changed?")
         if self._family == "logistic":
             self._outcome = (codes[self.outline.outcome[0]] > 0).astype(float)
+        if self._family == "linear":
+            outcome = self.outline.outcome[0]
+            self._outcome = rows.numbers(outcome) - origins.get(outcome, 0)
         matrix = np.ones((count_of(terms, levels), rows.rows))
         for line, parts in zip(matrix[1:], coefficients_of(terms, levels), strict=True):
+            far = shifts_of(parts, model)[-1]
             for name, level in parts:
-                line *= codes[name] == levels[name].index(level) if level else rows.numbers(name)
+                own = codes[name] == levels[name].index(level) if level else rows.numbers(name)
+                line *= own - origins[name] if name in far else own
         self._moments = np.array([matrix.sum(1), np.einsum("ij,ij->i", matrix, matrix)])
+        self._moments[:, 0] = self._outcome.sum(), self._outcome @ self._outcome
         self._means = self._moments[0] / rows.rows
         matrix[1:] -= self._means[1:, None]
         if self._family == "cox" and self._model is None:
@@ -221,6 +246,31 @@ class Design:
             rows.owners = None if rows.owners is None else rows.owners[self._order]
         self._matrix = matrix.take(self._order, 1) if self._family == "cox" else matrix
         self._model = model
+
+    def refuse_outliers(self, model: Model, variances: Sequence[float], rows: int) -> None:
+        """A standard error gives a column's variance, and so the few values that make most of it.
+
+        `variances` are of all sites' `rows`, with the outcome's first. Its own are the least.
+        """
+        if model != self._model and not self.outline.lacks:
+            self._build(model)
+        if self.outline.lacks or (self._is_checked and not rows):
+            return
+        names = [self.outline.outcome[0], *map(name_of, coefficients_of(*model[:2]))]
+        lines = [self._outcome, *self._matrix[1:]]
+        patients = self._rows.patients * max(rows / self._rows.rows, 1)
+        for name, line, variance in zip(names, lines, variances, strict=True):
+            # At a small site, an outlier would draw the mean far from all the others too.
+            squares = self._by_patient((line - np.median(line[:: len(line) // 999 + 1])) ** 2)
+            total = max(variance * rows, float(line.var()) * len(line))
+            far = squares[squares > FAR**2 * total / patients]
+            if len(far) < self._min_count and 2 * far.sum() > total:
+                raise RefusalError(
+                    f"a few of its patients' values of {name!r} lie so far out that they would "
+                    "decide the fit, and could be read from it. Correct them, or cap the column or "
+                    "take its logarithm with Data(prepare=...)"
+                )
+        self._is_checked = True
 
     def _generalized_linear(
         self, predictor: Floats, clustered: bool

@@ -19,7 +19,14 @@ from endpoint_functions.data.survey.disclosure import (
     shared_categories,
 )
 from endpoint_functions.data.survey.summaries import moments, pool
-from endpoint_functions.statistics.columns import Cell, Cells, Column, ColumnStore, Tally
+from endpoint_functions.statistics.columns import (
+    Cell,
+    Cells,
+    Column,
+    ColumnStore,
+    Outliers,
+    Tally,
+)
 from endpoint_functions.statistics.figures import NONE, Bin, Bounds, ColumnFigures, SiteFigures
 
 MOST_CODES = 10
@@ -47,11 +54,8 @@ def tally_of(column: Column) -> Tally:
         _, tally.mean, tally.variance = moments(column.values)
         tally.closest = float(np.diff(cells.lows).min()) if len(cells.lows) > 1 else 0.0
         tally.kind, tally.cells = "codes" if _are_codes(cells) else "numbers", cells
-        if column.owners is not None and len(column.values):
-            whose = np.unique(column.owners, return_inverse=True)[1]
-            squares = np.bincount(whose, (column.values - tally.mean) ** 2)
-            far = squares[squares > FAR**2 * squares.mean()]
-            tally.outlying = len(far) if 2 * far.sum() > squares.sum() else 0
+        if column.owners is not None:
+            tally.outliers = outliers_of(column, tally.mean, tally.usual_square)
     if tally.kind == "numbers" or not (names is None or names):
         tally.unnamed = [tally.known]
         return tally
@@ -69,6 +73,15 @@ def tally_of(column: Column) -> Tally:
     tally.categories = {name: cell for name, cell in found.items() if name in may_leave}
     tally.unnamed = [cell for name, cell in found.items() if name not in may_leave]
     return tally
+
+
+def outliers_of(column: Column, mean: float, usual_square: float) -> Outliers:
+    """By all of each one's rows. Those of several sites add up, given their pool's figures."""
+    squares = (column.values - mean) ** 2
+    if column.owners is not None:
+        squares = np.bincount(np.unique(column.owners, return_inverse=True)[1], squares)
+    far = squares[squares > FAR**2 * usual_square] if usual_square else squares[:0]
+    return Outliers(far.size, math.ceil((far / usual_square).sum()))
 
 
 def least_named(texts: int) -> int:
@@ -200,7 +213,9 @@ def _of_numbers(tally: Tally, figures: ColumnFigures, min_count: int) -> ColumnF
     few_differ = commonest >= min_count and _is_small(count - commonest, min_count)
     few_values = len(cells.values) <= 3 and cells.values.min() < min_count
     few_carry = few_are_far and 2 * squares < count * tally.variance
-    if few_differ or few_values or few_carry or _is_small(tally.outlying, min_count):
+    people, weight = tally.outliers
+    few_carry |= people < min_count and 2 * weight > tally.known.people
+    if few_differ or few_values or few_carry:
         return figures  # the mean and the deviation would give those few away
     return _with_moments(tally, figures, is_solvable)
 

@@ -13,16 +13,18 @@ from endpoint_functions.common.seeding import seeded_everywhere
 from endpoint_functions.data import readers
 from endpoint_functions.data.arrays.field import Arrays, row_chunks
 from endpoint_functions.data.description import Data, parts_of, recipe_of
-from endpoint_functions.data.loading import opened, source_key
+from endpoint_functions.data.loading import grouping_of, opened, source_key
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.fields import Field, RawData
 from endpoint_functions.data.sources.names import Categorical, class_name, normalize_name
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.tables.chunk import Chunk
+from endpoint_functions.data.tables.cells import Cells, is_missing, text
+from endpoint_functions.data.tables.chunks import Chunk, label_column
 from endpoint_functions.data.tables.columns import Columns
 from endpoint_functions.data.tables.frames import as_frame
 from endpoint_functions.data.tables.inputs import blocks
 from endpoint_functions.data.targets.fields import Values
+from endpoint_functions.data.targets.relabel import renamed
 from endpoint_functions.objectives import Objective
 from endpoint_functions.statistics.columns import Column, ColumnStore, Floats
 from endpoint_functions.statistics.measures import add_samples
@@ -139,11 +141,30 @@ def _streams(data: Data, objective: Objective) -> tuple[Request, list[Iterator[C
     return request, list(filter(None, streams))
 
 
+def _relabelled(stream: Iterator[Chunk], data: Data, store: ColumnStore) -> Iterator[Chunk]:
+    """With the label's classes as a run would name them."""
+    recipe = recipe_of(data)
+    if not recipe.renames:
+        yield from stream
+        return
+    request = Request("", options=recipe.options)
+    taken, named = {*named_by(recipe, "ignore"), *grouping_of(data)}, named_by(recipe, "label")
+    has_words = any(not class_name(own).lstrip("-").isdigit() for own in recipe.renames.values())
+    for chunk in stream:
+        label = named[0] if named else label_column(chunk, request, taken)
+        old = chunk.column(label).named(
+            lambda own: "" if is_missing(own) else class_name(text(own))
+        )
+        new = renamed(old, recipe.renames)
+        store.lacks_relabelling |= new is None
+        cells = Cells(np.array((new or old).names, object)[(new or old).codes].tolist())
+        categorical = {*chunk.categorical, *[label] * has_words}
+        yield replace(chunk, columns=chunk.columns | {label: cells}, categorical=categorical)
+
+
 def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective, also: str) -> bool:
     recipe, (request, streams) = recipe_of(parts[0]), _streams(parts[0], objective)
-    group = normalize_name(recipe.group or "")
-    splits = (split for split, _ in parts_of(parts[0]) if split.scheme == "column")
-    identifiers = {group, *(normalize_name(split.argument) for split in splits)}
+    group, identifiers = normalize_name(recipe.group or ""), grouping_of(parts[0])
     labels = set(map(normalize_name, request.listed("label") or ["label", "target"]))
     declared = set(map(normalize_name, request.listed("categorical")))
     if recipe.options.get("classes"):
@@ -152,7 +173,9 @@ def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective, 
     is_whole = not streams or _is_whole(parts)
     rows, start = None if is_whole else _held_in_sequence(parts, objective), 0
     for stream in streams:
-        for size, block in blocks(stream, request, {*identifiers, also}):
+        for size, block in blocks(
+            _relabelled(stream, parts[0], store), request, {*identifiers, also}
+        ):
             wanted = np.arange(size)
             if rows is not None:
                 wanted = rows[slice(*np.searchsorted(rows, [start, start + size]))] - start
@@ -185,8 +208,9 @@ def whole_column(data: Data, objective: Objective, name: str) -> Column:
     """As text, for all rows of a source and then of its test split, even if it is ignored."""
     request, streams = _streams(data, objective)
     with closing(ColumnStore()) as store:
-        for size, block in (own for stream in streams for own in blocks(stream, request, {name})):
-            store.add(size, {name: block[name]}, named_by(recipe_of(data), "categorical"))
+        for stream in streams:
+            for size, block in blocks(_relabelled(stream, data, store), request, {name}):
+                store.add(size, {name: block[name]}, named_by(recipe_of(data), "categorical"))
         return store.aligned(name)
 
 

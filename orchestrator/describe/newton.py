@@ -29,15 +29,17 @@ class Fit:
     """Those of the last step."""
 
 
-def fitted(ask: Ask, family: str, names: Sequence[str]) -> Fit:
-    """The first of `names` is the intercept. A Cox model leaves it at 0."""
+def centre_and_spread(sums: Sums) -> tuple[Floats, Floats]:
+    """Of the outcome, and then of each coefficient's column."""
+    centre, squares = sums["moments"] / sums["rows"]
+    return centre, np.sqrt((squares - centre**2).clip(min=0))
+
+
+def fitted(ask: Ask, family: str, names: Sequence[str], first: Sums) -> Fit:
+    """From the `first` sums, at zero. `names` begin with the intercept, which Cox leaves at 0."""
     size, free = len(names), slice(int(family == "cox"), None)
-    first = ask(np.zeros(size), np.zeros(size))
-    if first is None:
-        raise FedspanError("at some site, a few patients have nearly all the rows. Keep fewer")
-    centre, squares = first["moments"] / first["rows"]
-    spread = np.sqrt((squares - centre**2).clip(min=0))
-    is_flag = np.isclose(squares, centre, rtol=1e-12, atol=0)
+    centre, spread = centre_and_spread(first)
+    is_flag = np.isclose(first["moments"][1], first["moments"][0], rtol=1e-12, atol=0)
     centre[0], spread[0] = 0, 1
     shift = np.eye(size)
     shift[:, 0] -= centre

@@ -14,14 +14,18 @@ from endpoint_functions.statistics.columns import Floats
 from endpoint_functions.statistics.regression import (
     FEW_CARRY,
     SITE,
+    Coefficient,
+    Model,
     Outline,
     coefficients_of,
     count_of,
+    name_of,
+    shifts_of,
 )
 from endpoint_functions.statistics.variables import joined, named_by, place_among
 from endpoint_functions.study.analyses import MOST_COEFFICIENTS, Analysis
 from endpoint_functions.wire.messages import parse
-from orchestrator.describe.newton import Fit, Sums, fitted
+from orchestrator.describe.newton import Fit, Sums, centre_and_spread, fitted
 from orchestrator.describe.queries import Question, sitting_out
 from orchestrator.session.session import Session
 from orchestrator.support.formatting import counted, p_value, with_interval
@@ -38,6 +42,8 @@ _LACKS = {
     "events": "too few events for the model, or too few patients without one",
     "level": "too few patients have some value of {column!r}",
 }
+_NARROW = 1e-3
+"""A column whose deviation is a smaller share of its mean is measured from that mean."""
 _Line = tuple[str, dict[str, Any] | str]
 """A heading, with its row or else a text."""
 
@@ -154,24 +160,52 @@ def regress(session: Session, analysis: Analysis, min_count: int) -> Regression:
     sent = model.levels | (
         {SITE: [numbers[n] for n in model.levels[SITE]]} if model.has_site_term else {}
     )
-    names = ["intercept"] + [
-        ":".join(f"{name}={level}" if level else name for name, level in parts)
-        for parts in coefficients_of(model.terms, model.levels)
-    ]
+    coefficients = [[], *coefficients_of(model.terms, model.levels)]
+    names = ["intercept", *map(name_of, coefficients[1:])]
+    origins: dict[str, float] = {}
+    pool: dict[str, Any] = {}  # by which each site looks for outliers, once
 
     def ask(centre: Floats, at: Floats) -> Sums | None:
-        point = {"centre": centre.tolist(), "at": at.tolist(), "clustered": model.repeats}
+        point = {"centre": centre.tolist(), "at": at.tolist(), "clustered": model.repeats, **pool}
+        task = question.task("fit", levels=sent, terms=model.terms, origins=dict(origins), **point)
+        pool.clear()
         try:
-            total = session.pool.add_up(
-                question.task("fit", levels=sent, terms=model.terms, **point), question.failed
-            )
+            total = session.pool.add_up(task, question.failed)
         except SiteError as error:
             if error.causes and all(FEW_CARRY in str(cause) for cause in error.causes):
                 return None
             raise
         return {name: own.numpy() for name, own in total["sums"].items()}
 
-    return Regression(family, model, fitted(ask, family, names), left_out, names)
+    def at_zero() -> Sums:
+        if (sums := ask(np.zeros(len(names)), np.zeros(len(names)))) is None:
+            raise FedspanError("at some site, a few patients have nearly all the rows. Keep fewer")
+        return sums
+
+    first, outcome = at_zero(), model.outcome[0]
+    columns = [[(outcome, None)] * (family == "linear"), *coefficients[1:]]
+    for parts, centre, spread in zip(columns, *centre_and_spread(first), strict=True):
+        if len(parts) == 1 and parts[0][1] is None and spread < _NARROW * abs(centre):
+            origins[parts[0][0]] = float(centre)
+    first = at_zero() if origins else first
+    pool |= {"variances": (centre_and_spread(first)[1] ** 2).tolist(), "rows": int(first["rows"])}
+    fit = fitted(ask, family, names, first)
+    back = _from_origins(coefficients, (model.terms, model.levels, origins))
+    estimates = back @ fit.estimates
+    estimates[0] += origins.get(outcome, 0)
+    fit = Fit(estimates, back @ fit.covariance @ back.T, fit.sums)
+    return Regression(family, model, fit, left_out, names)
+
+
+def _from_origins(coefficients: Sequence[Coefficient], model: Model) -> Floats:
+    """The matrix that puts estimates into the columns' own units, as (x - a) z is x z - a z."""
+    places = {frozenset(parts): place for place, parts in enumerate(coefficients)}
+    back = np.zeros((len(coefficients),) * 2)
+    for place, parts in enumerate(coefficients):
+        for taken in shifts_of(parts, model):
+            rest = frozenset(part for part in parts if part[0] not in taken)
+            back[places[rest] if taken else place, place] += np.prod([-model[2][n] for n in taken])
+    return back
 
 
 def _agreed(outlines: Mapping[str, Outline]) -> Outline:

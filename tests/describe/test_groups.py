@@ -57,6 +57,27 @@ def test_spellings_of_a_category_are_one_row_and_one_group(frames, sites):
     assert shown == {group: own.sex.value_counts().to_dict() for group, own in groups}
 
 
+@pytest.mark.parametrize("label", [None, "stage"])
+@pytest.mark.parametrize("relabel", [{2: 1, 3: 1}, {0: "no", 1: "yes", 2: "yes", 3: "yes"}])
+def test_the_label_is_described_and_makes_groups_after_relabel(frames, relabel, label):
+    frames = [own[["age"]].assign(stage=own.visits.clip(upper=3)) for own in frames[:2]]
+    rows = pooled(frames)
+    rows["stage"] = [str(relabel.get(stage, stage)) for stage in rows.stage]
+    together, sizes = federation(frames, label=label, relabel=relabel), rows.stage.value_counts()
+    means = {row["group"]: row["mean"] for row in together.describe(by="stage") if row["group"]}
+    assert means == pytest.approx(rows.groupby("stage").age.mean().to_dict())
+    (whole,) = (row for row in together.describe() if row["column"] == "stage" and not row["site"])
+    assert whole["categories"] == sizes.to_dict()
+    found = together.evaluate(together.train("logistic", rounds=1), by="stage", on="all")
+    assert {name: own["test_samples"] for name, own in found["groups"].items()} == sizes.to_dict()
+
+
+@pytest.mark.parametrize("relabel", [1, [1, 0], {0: 1, 1: 0}])
+def test_no_analysis_passes_over_a_relabelling_by_class_numbers(frames, relabel):
+    with pytest.raises(FedspanError, match="relabel speaks of class numbers"):
+        federation(frames[:1], label="ill", relabel=relabel).regress("logistic", ["age"])
+
+
 def test_declared_genotypes_stay_apart_where_a_site_lacks_one_or_has_few(frames):
     frames = [own[["age", "ill", "days", "died"]].copy() for own in frames]
     for own, genes in zip(frames, (["AA", "Aa"], ["AA"], ["Aa"]), strict=True):

@@ -141,6 +141,46 @@ def test_rare_events_and_large_numbers_need_no_more_exchanges(family):
     assert len(replies(executors[0])) <= 10
 
 
+@pytest.mark.parametrize("family", [*LABELS, "cox"])
+def test_columns_far_from_zero_give_the_fit_of_the_centred_ones(frames, family):
+    options = {"label": LABELS[family]} if family in LABELS else SURVIVAL
+    terms, offset = ["age", "year", "sex", "age:sex"], 1.7e9
+    if family == "cox":
+        fit = {"strata": ["site"], "formula": " + ".join(terms), "fit_options": EXACTLY}
+        exact = CoxPHFitter().fit(pooled(frames), "days", "died", **fit)
+        estimates, covariance = exact.params_, exact.variance_matrix_
+    else:
+        exact = reference(family, " + ".join(terms), pooled(frames))
+        estimates, covariance = exact.params, exact.cov_params()
+    back = pd.DataFrame(np.eye(len(estimates)), estimates.index, estimates.index)
+    back.loc["sex[T.Male]", "age:sex[T.Male]"] = -offset
+    if family != "cox":
+        back.loc["Intercept", "age"] = -offset
+    estimates = back @ estimates
+    if family == "linear":
+        estimates["Intercept"] += offset
+    far = [own.assign(age=own.age + offset, pressure=own.pressure + offset) for own in frames]
+    errors = pd.Series(np.diag(back @ covariance @ back.T) ** 0.5, estimates.index)
+    assert_equal(federation(far, **options).regress(family, terms), estimates, errors)
+
+
+@pytest.mark.parametrize("sites", [1, 3])
+@pytest.mark.parametrize("column", ["age", "pressure"])
+def test_no_standard_error_gives_an_outliers_value(frames, sites, column):
+    frames = [frames[2][:20], *frames[:2]] if sites > 1 else frames[:1]
+    frames[0].loc[3, column] = 9999
+    with pytest.raises(FedspanError, match=f"(?s)s0.*values of '{column}' lie so far out"):
+        federation(frames, label="pressure").regress("linear", ["age"])
+
+
+def test_a_sites_outlier_that_is_none_of_the_pool_and_a_level_of_five_are_fitted(frames):
+    frames[2].loc[3, "age"] = 190
+    frames = [own.assign(twin=1 * (own.index < 5) * (n == 0)) for n, own in enumerate(frames)]
+    found = federation(frames, label="pressure").regress("linear", ["age", "twin"])
+    exact = reference("linear", "age + twin", pooled(frames))
+    assert_equal(found, exact.params, exact.bse)
+
+
 def test_spellings_clients_workers_and_relabelling_change_nothing(frames):
     clean = federation(frames, label="ill").regress("logistic", ["age", "sex"])
     frames[1]["sex"] = frames[1].sex.str.upper()
@@ -204,7 +244,7 @@ def test_what_has_no_result_is_named(frames, family, terms, message):
 
 @pytest.mark.parametrize("family", ["logistic", "poisson", "cox"])
 def test_a_site_refuses_coefficients_that_single_out_a_row(frames, monkeypatch, family):
-    def steep(ask, family, names):
+    def steep(ask, *_):
         centre = np.array([0, frames[0].pressure.max()])
         assert ask(centre, np.array([0, 0.01])) is not None
         assert ask(centre, np.array([0, 5.0])) is None

@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from endpoint_functions.entries.columns import Columns
@@ -128,6 +129,22 @@ def test_no_deviation_leaves_that_is_mostly_one_patients_many_rows():
     assert figures_of(Column(values, owners=owners), 5).mean == pytest.approx(values.mean())
     figures = figures_of(Column(np.where(owners, values, 9876.5), owners=owners), 5)
     assert (figures.mean, figures.std) == (None, None)
+
+
+@pytest.mark.parametrize(("visits", "value"), [(1, 9876.5), (30, 9876.5), (30, 240)])
+def test_a_secure_sum_keeps_back_the_deviations_that_one_site_would(visits, value):
+    patient = np.repeat(np.arange(210), [visits] + [3] * 209)
+    values = np.random.default_rng(0).normal(240, 40, 210).round()[patient]
+    rows = pd.DataFrame({"who": patient, "lab": np.where(patient, values, value)})
+    rows["ward"] = np.where(patient % 2, "east", "west")
+    sites = [written(f"s{n}", rows[patient % 3 == n], group="who") for n in range(3)]
+    total = row(describe(sites, secure_sum=True), None, "lab")
+    groups = {own["group"]: own for own in describe(sites, by="ward") if own["column"] == "lab"}
+    assert groups["east"]["std"] == pytest.approx(rows.lab[rows.ward == "east"].std())
+    west = rows.lab[rows.ward == "west"]
+    for found, own in [(total, rows.lab), (groups[None], rows.lab), (groups["west"], west)]:
+        expected = [None, None] if value > 240 else [own.mean(), own.std()]
+        assert [found["mean"], found["std"]] == pytest.approx(expected)
 
 
 def test_a_site_of_a_few_rows_names_only_its_columns():

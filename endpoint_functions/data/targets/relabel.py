@@ -21,18 +21,22 @@ def rename_classes(raw: RawData, renames: Renames) -> bool:
 
     False if the dict speaks of class numbers instead, which are known only once the sites agree.
     """
-    targets, by_number = raw.targets, _has_only_numbers(renames)
+    targets = raw.targets
     if not isinstance(targets, Classes):
-        if by_number:
+        if _has_only_numbers(renames):
             return False
         raise FedspanError("relabel can name classes only where fedspan reads them. Use numbers.")
-    old = targets.names
-    if by_number and not all(name.lstrip("-").isdigit() for name in old.names):
-        return False
+    if (new := renamed(targets.names, renames)) is not None:
+        targets.names = new
+    return new is not None
+
+
+def renamed(old: Categorical, renames: Renames) -> Categorical | None:
+    """None if the dict speaks of class numbers. A missing label, "", stays."""
+    if _has_only_numbers(renames) and not all(n.lstrip("-").isdigit() for n in old.names if n):
+        return None
     new_name = {class_name(key): class_name(value) for key, value in renames.items()}
-    new = Categorical.of(new_name.get(name, name) for name in old.names)
-    targets.names = Categorical(new.codes[old.codes], new.names)
-    return True
+    return Categorical.of(new_name.get(name, name) for name in old.names).take(old.codes)
 
 
 def renumbered(

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from endpoint_functions.common.errors import RefusalError
-from endpoint_functions.data.description import recipe_of
+from endpoint_functions.data.description import recipe_of, relabelling_of
 from endpoint_functions.data.sources.names import normalize_name
 from endpoint_functions.entries import Entry
 from endpoint_functions.entries.analyses import ColumnsByGroup, LifeTables
@@ -23,7 +23,7 @@ from endpoint_functions.statistics.survival import FollowUp
 from endpoint_functions.statistics.variables import Variables, check_columns
 from endpoint_functions.study.analyses import MOST_ANSWERS, MOST_COEFFICIENTS, Analysis
 from endpoint_functions.study.terms import Closed, Study, sha256_of
-from endpoint_functions.wire.messages import Json
+from endpoint_functions.wire.messages import Count, Json
 
 _Numbers = Annotated[list[float], Field(max_length=MOST_COEFFICIENTS)]
 
@@ -39,6 +39,10 @@ class Step(Arguments, frozen=True):
     centre: _Numbers
     at: _Numbers
     clustered: bool
+    origins: dict[str, float] = {}  # noqa: RUF012
+    variances: _Numbers = []  # noqa: RUF012
+    rows: Count = 0
+    """With `variances`, what the first sum has shown of all sites."""
 
 
 def outline(worker: Worker, share: int) -> None:
@@ -49,9 +53,12 @@ def step(worker: Worker, share: int) -> None:
     if share:  # a site's clients are one table
         return
     asked = _admitted(worker, Step)
-    design, model = _design(worker, asked), (asked.terms, asked.levels)
-    if not len(asked.at) == len(asked.centre) == count_of(*model):
+    design, model = _design(worker, asked), (asked.terms, asked.levels, asked.origins)
+    variances = asked.variances or [0.0] * len(asked.at)
+    if not len(asked.at) == len(asked.centre) == len(variances) == count_of(*model[:2]):
         raise RefusalError("its coefficients do not fit the model")
+    if asked.variances or not worker.site.secure_sum:
+        design.refuse_outliers(model, variances, asked.rows)
     sums = design.sums(model, asked.centre, asked.at, clustered=asked.clustered)
     worker.reply.entries["sums"] = sums
 
@@ -79,8 +86,15 @@ def name_groups(worker: Worker, share: int) -> None:
 def _table(worker: Worker, also: str = "") -> ColumnStore:
     from endpoint_functions.statistics.sources import gathered  # slow to import
 
+    clients = worker.site.clients
     with worker.timing_load():
-        return worker.closing.enter_context(gathered(worker.site.clients, Objective(), also=also))
+        store = worker.closing.enter_context(gathered(clients, Objective(), also=also))
+    if not also and (store.lacks_relabelling or any(map(relabelling_of, clients))):
+        raise RefusalError(
+            "its relabel speaks of class numbers, which only a run has. Name the classes as the "
+            "table writes them, as in relabel={'mild': 'yes'}"
+        )
+    return store
 
 
 def _design(worker: Worker, asked: Arguments) -> Design:
