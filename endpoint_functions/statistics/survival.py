@@ -81,12 +81,18 @@ class FollowUp:
         return sums
 
     def _life_table(self, times: Floats, events: Mask, grid: Sequence[float]) -> Floats:
-        """How many enter each interval, and of those the events and the ones lost on the way."""
+        """How many enter each interval, and of those the events and the ones lost on the way.
+
+        Then the pairs of an event and a loss in which the event came first, and the other pairs.
+        """
         places, size = np.searchsorted(grid, times), len(grid) + 1
         at_end = times == np.r_[grid, np.inf][places]
         # Those whose follow-up ends with the interval were at risk all through it.
         at_end &= np.bincount(places, at_end, size)[places] >= self._min_count
-        table = np.array([np.bincount(places, own, size) for own in (events, ~events & ~at_end)])
+        lost, edges = ~events & ~at_end, np.r_[-np.inf, grid, np.inf]
+        ends = (edges[places], times, edges[places + 1])
+        pairs = np.diff(np.sort(times[events]).searchsorted(ends, "right"), axis=0) * lost
+        table = np.array([np.bincount(places, own, size) for own in (events, lost, *pairs)])
         table[:, -1] = 0  # what happens after the last time is not told
         return np.vstack([np.bincount(places, minlength=size)[::-1].cumsum()[::-1], table])
 

@@ -1,5 +1,6 @@
-"""`Federation.survival`: curves and the log-rank test, from the sites' summed life tables."""
+"""`Federation.survival`: curves and the log-rank test, from the sites' summed counts."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +21,17 @@ from orchestrator.views.table import Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+CLOSE = 0.01
+"""A figure that may be further from the pooled rows' is shown as a range."""
+
 
 class Survival(Table):
     """Kaplan-Meier curves. It displays as a table, and `save` writes it.
 
     `rows` has a dict for each `group` and `time`, with `survival`, its 95% band from `low` to
-    `high`, and how many are still `at_risk` after that time. `log_rank` has the test's `statistic`,
-    `degrees` and `p`, or is None with one group. `used`, `dropped` and `left_out` are as for a
-    regression.
+    `high`, and how many are still `at_risk` after that time. The pooled rows' own estimate is
+    certain to lie from `least` to `most`. `log_rank` has the test's `statistic`, `degrees` and `p`,
+    or is None with one group. `used`, `dropped` and `left_out` are as for a regression.
     """
 
     def __init__(
@@ -40,11 +44,15 @@ class Survival(Table):
         self.log_rank = _log_rank(sums["excess"], sums["covariance"])
         self._time, self._by, self._least = time, by, least
         why = "a missing value or a rare group" if by else "a missing value"
-        life_table = "Patients lost within a step count for half of it, as in a life table."
+        rows = [
+            {"group": group, **row}
+            for group, grid in curves.grids.items()
+            for row in _curve(grid, tables[group], least)
+        ]
         notes = [
             f"It used {counted(self.used, 'patient')}, and dropped {self.dropped:,} for {why}.",
             f"Each step covers at least {counted(least, 'event')}.",
-            *[life_table] * any(table[2].any() for table in tables.values()),
+            *_exactness(list(map(_doubt, rows))),
             *(
                 f"The group {group!r} has too few at any one site for a curve."
                 for group, grid in curves.grids.items()
@@ -58,43 +66,72 @@ class Survival(Table):
                 f"Log-rank test, stratified by site: chi-squared {test['statistic']:.2f} on "
                 f"{counted(test['degrees'], 'degree')} of freedom, p {'= ' * (p[0] != '<')}{p}."
             ]
-        rows = (
-            {"group": group, **row}
-            for group, grid in curves.grids.items()
-            for row in _curve(grid, tables[group], least)
-        )
         super().__init__(rows, notes)
 
     def plot(self) -> "Figure":
         """Draw the curves with their bands, and the numbers at risk below."""
         from orchestrator.views.plots.estimates import survival_curves
 
-        return survival_curves(self, self._time, self._by, self._notes).shown_with_its_cell()
+        ranges = [row for row in self if _doubt(row) > CLOSE]
+        return survival_curves(
+            self, ranges, self._time, self._by, self._notes
+        ).shown_with_its_cell()
 
     def _grid(self) -> Sequence[Sequence[str]]:
         lines = [[self._by or "", self._time, "At risk", "Survival (95% CI)"]]
         for row in self:
             at_risk = f"<{self._least}" if row["at_risk"] is None else f"{row['at_risk']:,}"
-            band = "{survival:.3f} ({low:.3f} to {high:.3f})".format(**row) if row["time"] else "1"
+            share = f"{row['survival']:.3f}"
+            if _doubt(row) > CLOSE:
+                ends = math.floor(100 * row["least"]), math.ceil(100 * row["most"])
+                share = "\N{EN DASH}".join(f"{end / 100:.2f}" for end in ends)
+            band = f"{share} ({row['low']:.3f} to {row['high']:.3f})" if row["time"] else "1"
             lines.append(
                 ["" if row["time"] else row["group"], f"{row['time']:.10g}", at_risk, band]
             )
         return lines
 
 
+def _doubt(row: Mapping[str, Any]) -> float:
+    return float(max(row["survival"] - row["least"], row["most"] - row["survival"]))
+
+
+def _exactness(doubts: Sequence[float]) -> Iterator[str]:
+    if (most := max(doubt for doubt in doubts if doubt <= CLOSE)) > 1e-9:
+        yield f"A single figure is within {math.ceil(1000 * most) / 1000} of the pooled rows' own."
+    if max(doubts) > CLOSE:
+        yield "A range or a bar shows where it lies, as the order of events and losses is hidden."
+
+
 def _curve(grid: Sequence[float], table: Floats, least: int) -> Iterator[dict[str, Any]]:
-    """One who is lost within an interval counts for half of it. The band is Greenwood's log-log."""
-    entering, events, lost = table[0], table[1, :-1], table[2, :-1]
-    exposed = entering[:-1] - lost / 2
+    """An interval's factor depends on how many pairs of a loss and an event have the loss first.
+
+    Of the pairs within a site that is known, and the others are taken to be like them. The band is
+    Greenwood's log-log.
+    """
+    entering, (events, lost, event_first, loss_first) = table[0, :-1], table[1:, :-1]
+    unknown = events * lost - event_first - loss_first
+
+    def lowest(pairs: Floats) -> Floats:
+        """All the losses come together, and so only before the last events."""
+        late, left = pairs / lost.clip(min=1), entering - events - lost
+        return (entering - events + late) / entering * np.where(late, left / (left + late), 1)
+
+    def highest(pairs: Floats) -> Floats:
+        """Every event has as many losses before it."""
+        return 1 - events / (entering - pairs / events)
+
     with np.errstate(all="ignore"):
-        survival = np.r_[1, np.cumprod(1 - events / exposed)]
-        variance = np.r_[0, np.cumsum(events / (exposed * (exposed - events)))]
-        power = np.exp(special.ndtri(0.975) * np.sqrt(variance) / -np.log(survival))
+        likely = loss_first + unknown * (loss_first + 1) / (loss_first + event_first + 2)
+        factors = (lowest(likely) + highest(likely)) / 2
+        curves = np.cumprod([factors, lowest(loss_first + unknown), highest(loss_first)], 1)
+        variance = np.cumsum((1 - factors) ** 2 / (factors * events))
+        power = np.exp(special.ndtri(0.975) * np.sqrt(variance) / -np.log(curves[0]))
     power[~np.isfinite(power)] = 1
-    for time, left, share, own in zip([0.0, *grid], entering, survival, power, strict=True):
-        band = {"survival": share, "low": share**own, "high": share ** (1 / own)}
-        at_risk = None if 0 < left < least else int(left)
-        yield {"time": time, "at_risk": at_risk} | {key: float(band[key]) for key in band}
+    columns = np.c_[np.ones(5), [*curves, curves[0] ** power, curves[0] ** (1 / power)]]
+    for time, left, own in zip([0.0, *grid], table[0], columns.T.tolist(), strict=True):
+        figures = dict(zip(("survival", "least", "most", "low", "high"), own, strict=True))
+        yield {"time": time, "at_risk": None if 0 < left < least else int(left)} | figures
 
 
 def _log_rank(excess: Floats, covariance: Floats) -> dict[str, Any] | None:

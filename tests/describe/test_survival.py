@@ -8,7 +8,9 @@ from lifelines.datasets import load_lung, load_rossi
 from statsmodels.duration.survfunc import survdiff
 
 from endpoint_functions.entries.analyses import LifeTables
+from endpoint_functions.statistics.survival import FollowUp
 from orchestrator import FedspanError
+from orchestrator.describe.survival import _curve
 from tests.describe.patients import federation, patients, pooled, replies, watched
 
 SURVIVAL = {"time": "days", "event": "died"}
@@ -61,6 +63,38 @@ def test_without_losses_between_its_times_a_curve_is_exact(sites):
     np.testing.assert_allclose(curve[["survival", "low", "high"]], expected, rtol=1e-9)
     assert_hides_small_counts(curve, rows.week, rows.arrest)
     assert found.log_rank is None
+
+
+@pytest.mark.parametrize("sites", [1, 3, "inst"])
+def test_a_figure_is_close_to_kaplan_and_meiers_or_a_range_that_holds_it(sites):
+    rows = load_lung()
+    frames = [own for _, own in rows.groupby("inst" if sites == "inst" else rows.index % sites)]
+    found = federation(frames, time="time", event="status").survival(by="sex")
+    rows = pooled(frames).query("site not in @found.left_out")
+    cells = [line[-1].split()[0] for line in found._grid()[1:]]
+    for row, cell in zip(found, cells, strict=True):
+        own = rows[rows.sex == int(row["group"])]
+        exact = KaplanMeierFitter().fit(own.time, own.status).predict(row["time"])
+        assert row["survival"] == pytest.approx(
+            exact, abs={1: 0.001, 3: 0.006, "inst": 0.02}[sites]
+        )
+        first, *last = map(float, cell.split("\N{EN DASH}"))
+        assert first <= exact <= last[0] if last else abs(first - exact) <= 0.01
+    bars = len(found.plot().axes[0].collections) - 2
+    assert bars == sum(len(cell) > 5 for cell in cells) and bool(bars) == (sites != 1)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_bounds_hold_whatever_the_order_of_events_and_losses(seed):
+    random = np.random.default_rng(seed)
+    times = np.r_[1:6, 11:16, random.integers(0, 21 + seed % 2, 40)].astype(float)
+    events = np.r_[[True] * 10, random.random(40) < (times[10:] % 10 / 10) ** (seed % 3)]
+    sites, grid, site = random.integers(0, 1 + seed % 4, 50), [10, 20], object.__new__(FollowUp)
+    site._min_count = 2
+    table = sum(site._life_table(times[sites == n], events[sites == n], grid) for n in range(4))
+    exact = KaplanMeierFitter().fit(times, events)
+    for row in list(_curve(grid, table, 2))[1:]:
+        assert row["least"] - 1e-12 <= exact.predict(row["time"]) <= row["most"] + 1e-12
 
 
 def test_small_institutions_sit_out():

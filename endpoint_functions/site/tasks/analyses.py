@@ -169,7 +169,8 @@ _SUMS = Sums(
 _CURVES = LifeTables(
     "the names of groups with at least {min_count} patients, and round times with that many "
     "events between them; how many patients are at risk, have the event and are lost between "
-    "such times; and the log-rank test's sums over all times"
+    "such times, and how often a loss came before an event there; and the log-rank test's sums "
+    "over all times"
 )
 _GROUPS = ColumnsByGroup(
     "each column's mean, deviation, histogram and categories within each group, with no count "

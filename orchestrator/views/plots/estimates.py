@@ -51,7 +51,9 @@ def forest(
     return plot
 
 
-def survival_curves(rows: Sequence[Row], time: str, by: str | None, notes: Sequence[str]) -> Plot:
+def survival_curves(
+    rows: Sequence[Row], ranges: Sequence[Row], time: str, by: str | None, notes: Sequence[str]
+) -> Plot:
     groups = {group: list(own) for group, own in groupby(rows, lambda row: str(row["group"]))}
     below = 0.2 + 0.2 * len(groups)
     plot = Plot(figsize=(_WIDTH, 4.2 + below), layout="constrained")
@@ -65,6 +67,8 @@ def survival_curves(rows: Sequence[Row], time: str, by: str | None, notes: Seque
         axes.fill_between(times, lows, highs, step="mid", color=colour, alpha=0.18, linewidth=0)
         (line,) = axes.step(times, shares, where="mid", color=colour, linewidth=1.6)
         legend.append((line, f"{by} = {group}"))
+        for row in (row for row in ranges if row in own):
+            axes.vlines(row["time"], row["least"], row["most"], color=colour, linewidth=3)
         known = {row["time"]: row["at_risk"] for row in own if row["at_risk"] is not None}
         shown: list[float] = []
         for moment in sorted(known, key=lambda moment: moment not in ticks):
