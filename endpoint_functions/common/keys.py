@@ -4,12 +4,17 @@
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from endpoint_functions.common.atomic import replacing, sync
 from endpoint_functions.common.errors import FedspanError
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 KEY_BYTES = 32
 
@@ -28,31 +33,32 @@ class KeyPair:
 
     @cached_property
     def public(self) -> str:
-        from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-
-        return (
-            X25519PrivateKey.from_private_bytes(self.secret).public_key().public_bytes_raw().hex()
-        )
+        return _private(self.secret).public_key().public_bytes_raw().hex()
 
     def agree(self, peer: str, purpose: bytes) -> bytes:
         """HKDF-SHA256 over X25519. The peer gets the same key for the same purpose."""
-        from cryptography.hazmat.primitives.hashes import SHA256
-        from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+        return _agreement(self.secret, peer)(purpose)
 
-        shared = _exchange(self.secret, peer)
-        both = b"".join(sorted(map(bytes.fromhex, [self.public, peer])))
-        return HKDF(SHA256(), KEY_BYTES, salt=None, info=b"fedspan" + both + purpose).derive(shared)
+
+@lru_cache(maxsize=1 << 10)  # making it costs as much as an exchange
+def _private(secret: bytes) -> "X25519PrivateKey":
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+    return X25519PrivateKey.from_private_bytes(secret)
 
 
 @lru_cache(maxsize=1 << 16)  # it costs more than all else that a pair's masks need
-def _exchange(secret: bytes, peer: str) -> bytes:
-    from cryptography.hazmat.primitives.asymmetric import x25519
+def _agreement(secret: bytes, peer: str) -> Callable[[bytes], bytes]:
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
+    from cryptography.hazmat.primitives.hashes import SHA256
+    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
     try:
-        theirs = x25519.X25519PublicKey.from_public_bytes(bytes.fromhex(peer))
-        return x25519.X25519PrivateKey.from_private_bytes(secret).exchange(theirs)
+        shared = _private(secret).exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(peer)))
     except ValueError:
         raise FedspanError(f"{peer[:80]!r} is not a usable public key") from None
+    pair = b"fedspan" + b"".join(sorted(map(bytes.fromhex, [KeyPair(secret).public, peer])))
+    return lambda purpose: HKDF(SHA256(), KEY_BYTES, salt=None, info=pair + purpose).derive(shared)
 
 
 def read_key(path: Path) -> KeyPair:

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.common.errors import BadReplyError
 from endpoint_functions.entries import Entry, Peers, SmallCells
 from endpoint_functions.objectives.base import Counts
-from endpoint_functions.objectives.histograms import BINS, Histograms, Integers
+from endpoint_functions.objectives.histograms import BINS, REACH, Histograms, Integers
 from endpoint_functions.objectives.noised import VARIANCE
 from endpoint_functions.objectives.small_cells import WITHHELD, has_small, without_small_cells
 from endpoint_functions.secure.fixed_point import (
@@ -32,6 +33,7 @@ CELLS_WITHHELD = (
 )
 SCORES_GROUPED = "its scores leave in groups of {0}, so AUROC, AUPRC and their like are approximate"
 _USUAL_CELLS, _MOST_CELLS = 2**16, 2**22
+_USUAL_MASKS = 2**19
 _FEWEST_BINS, _MOST_BINS = 2**8, 2**14
 _MOST_DOUBT = 0.005
 """By how much an AUROC may be off for scores that share a bin, before finer bins are asked for."""
@@ -67,7 +69,8 @@ class Sums(Entry):
         for name, own in add_counts([value]).items():
             what = f"its {name!r}"
             if isinstance(own, Histograms):
-                binned = _binned(own, (wanted or {}).get(name, ()))
+                rows = 2 * own.rankings
+                binned = _binned(own, _starts(wanted, name, rows, _first_bins(rows, sites)))
                 integers[f"scores/{name}"] = BIN_COUNTS.addend(binned, sites, what)
                 continue
             # NaN has no place among integers, so the sites that have one are counted.
@@ -92,7 +95,7 @@ class Sums(Entry):
             if totals[f"undefined/{name}"].any():
                 sums[name].fill_(math.nan)
         for name, total in under("scores/", totals).items():
-            sums[name] = _spread(total, (wanted or {}).get(name, ()))
+            sums[name] = _spread(total, _starts(wanted, name, *total.shape))
         return sums
 
     def finer(self, totals: Tensors, wanted: Json | None) -> Json | None:
@@ -101,9 +104,10 @@ class Sums(Entry):
         for name, total in under("scores/", {} if wanted else totals).items():
             negatives, positives = total[::2].double(), total[1::2].double()
             tied = negatives * positives
-            doubts = tied.sum(1) / (2 * negatives.sum(1) * positives.sum(1)).clamp(min=1)
+            doubts = tied / (2 * negatives.sum(1) * positives.sum(1)).clamp(min=1)[:, None]
             if doubts.sum() > _MOST_DOUBT * len(doubts) ** 1.5:  # the classes' errors average out
-                crowded[name] = tied.sum(0).nonzero().flatten().tolist()
+                starts = _first_starts(*total.shape)
+                crowded[name] = _divided(starts, doubts.sum(0).numpy()).tolist()
         return crowded or None
 
 
@@ -141,28 +145,48 @@ class Measured(Sums):
         return counts
 
 
-def _starts(rows: int, crowded: Sequence[int]) -> Integers:
-    """Where the bins of a secure sum begin among the narrow ones. The crowded ones are divided."""
-    most = min(max(_USUAL_CELLS // rows, _FEWEST_BINS), _MOST_BINS, max(_MOST_CELLS // rows, 2))
-    bins = 1 << most.bit_length() - 1
-    width, divided = BINS // bins, np.unique(np.array(crowded, np.int64).clip(0, bins - 1))
-    parts = min(width, 4 * bins // max(len(divided), 1))
-    within = divided[:, None] * width + np.arange(parts) * width // parts
-    starts = np.arange(0, BINS, width)
-    return np.union1d(starts, within) if len(divided) else starts
+def _first_bins(rows: int, sites: int) -> int:
+    """A site masks each bin once for every peer, so many sites begin with fewer."""
+    usual = min(_USUAL_CELLS, _USUAL_MASKS // sites)
+    most = min(max(usual // rows, _FEWEST_BINS), _MOST_BINS, max(_MOST_CELLS // rows, 2))
+    return 1 << most.bit_length() - 1
 
 
-def _binned(histograms: Histograms, crowded: Sequence[int]) -> Tensor:
+def _first_starts(rows: int, bins: int) -> Integers:
+    """Where the bins of a secure sum begin among the narrow ones. Half are evenly spread, and half
+    close in on a class's log-odds by chance, around which an early model's scores crowd."""
+    chance = -math.log(max(rows // 2 - 1, 1))
+    around = np.arcsinh(chance + np.sinh(np.linspace(-4, 4, bins // 2)) / 20)
+    near = ((REACH - around) * (BINS / (2 * REACH))).astype(np.int64)
+    return np.sort(np.concatenate([np.arange(0, BINS, 2 * BINS // bins), near]))
+
+
+def _divided(starts: Integers, ties: NDArray[np.float64]) -> Integers:
+    """Twice as many bins. Parts by the square root of each one's ties leave the fewest."""
+    widths, shares = np.diff(starts, append=BINS), np.sqrt(ties) / np.sqrt(ties).sum()
+    parts = np.ceil(2 * len(ties) * shares).astype(np.int64).clip(max=widths)
+    within = (
+        starts[n] + np.arange(parts[n] + 1) * widths[n] // parts[n] for n in parts.nonzero()[0]
+    )
+    return np.concatenate(list(within))
+
+
+def _starts(wanted: Json | None, name: str, rows: int, bins: int) -> Integers:
+    if wanted and name in wanted:
+        return np.union1d([0], np.array(wanted[name], np.int64) % BINS)
+    return _first_starts(rows, bins)
+
+
+def _binned(histograms: Histograms, starts: Integers) -> Tensor:
     """Which bins are filled would show each site's scores, so all are sent, and they are wider."""
     rows, (cells, counts) = 2 * histograms.rankings, histograms.filled()
-    starts = _starts(rows, crowded)
     places = cells // BINS * len(starts) + starts.searchsorted(cells % BINS, side="right") - 1
     return torch.from_numpy(np.bincount(places, counts, rows * len(starts))).view(rows, -1)
 
 
-def _spread(total: Tensor, crowded: Sequence[int]) -> Histograms:
+def _spread(total: Tensor, starts: Integers) -> Histograms:
     """Each wide bin's count goes to the narrow bin at its middle."""
-    starts, counts = _starts(len(total), crowded), total.numpy()
+    counts = total.numpy()
     middles = starts + np.diff(starts, append=BINS) // 2
     rows, bins = counts.nonzero()
     gaps = np.diff(rows * BINS + middles[bins], prepend=0)

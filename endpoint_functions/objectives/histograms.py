@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 BINS = 2**20
-_REACH = 8.0  # asinh of the largest logit that is told apart: about 1,490
+REACH = 8.0  # asinh of the largest logit that is told apart: about 1,490
 MOST_SENT = (2**18, 2**17)  # filled bins of the negatives, and of the positives
 _MOST_RANKINGS = 10**7
 _MOST_PENDING = 2**21
@@ -48,7 +48,7 @@ class Histograms:
     ) -> "Histograms":
         """Count each logit in its ranking. The tensors broadcast, and no value is read here."""
         # Bins are narrowest near 0, where an early model's scores crowd.
-        places = (_REACH - logits.float().nan_to_num().asinh()) * (BINS / (2 * _REACH))
+        places = (REACH - logits.float().nan_to_num().asinh()) * (BINS / (2 * REACH))
         cells = (2 * ranking + positive) * BINS + places.long().clamp(0, BINS - 1)
         if counted is not None:
             cells = cells.where(counted, -1)

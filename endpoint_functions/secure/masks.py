@@ -25,20 +25,27 @@ class Masks:
     def __init__(self, key: KeyPair, sites: Sequence[str], context: bytes) -> None:
         from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-        self._streams = []
+        self._streams, counter = [], modes.CTR(bytes(16))
         for peer in sites:
             if peer != key.public:
                 # The key is this context's alone, so its counter may start at zero.
                 secret = key.agree(peer, b"secure sum" + context)
-                stream = Cipher(algorithms.AES256(secret), modes.CTR(bytes(16))).encryptor()
+                stream = Cipher(algorithms.AES256(secret), counter).encryptor()
                 self._streams.append((stream, 1 if key.public < peer else -1))
 
-    def cover(self, entry: Tensor) -> Tensor:
-        """In place."""
-        for piece in entry.view(-1).split(_PIECE_BYTES // entry.dtype.itemsize):
-            zeros = _ZEROS[: piece.nbytes]
-            add_into(piece, ((stream.update(zeros), sign) for stream, sign in self._streams))
-        return entry
+    def cover(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Those of one type are covered together, as each pass calls on every peer's stream."""
+        covered = list(tensors)
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            alike = {n: tensor for n, tensor in enumerate(tensors) if tensor.dtype == dtype}
+            flat = torch.cat([tensor.reshape(-1) for tensor in alike.values()])
+            for piece in flat.split(_PIECE_BYTES // dtype.itemsize):
+                zeros = _ZEROS[: piece.nbytes]
+                add_into(piece, ((stream.update(zeros), sign) for stream, sign in self._streams))
+            parts = flat.split([tensor.numel() for tensor in alike.values()])
+            for (n, tensor), part in zip(alike.items(), parts, strict=True):
+                covered[n] = part.view(tensor.shape)
+        return covered
 
 
 def can_be_masked(spec: Spec) -> bool:

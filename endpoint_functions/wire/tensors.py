@@ -221,11 +221,19 @@ class TensorFile(Lazy):
             if self.path.stat().st_size < max(ends, default=0):
                 raise ValueError("it was cut short")
             if self._checksum is not None:
-                sums = (zlib.crc32(raw_bytes(self._read(name)).numpy().data) for name in self)
-                checksums.check(self._header, self._checksum, sums)
+                checksums.check(self._header, self._checksum, self._sums())
         except ValueError as error:
             self.refuse(error)
         checksums.trust(self.path)
+
+    def _sums(self) -> Iterator[int]:
+        with self.path.open("rb") as file:
+            for name, spec in self.layout.items():
+                total, size = 0, spec.nbytes
+                file.seek(self._starts[name])
+                for done in range(0, size, _LARGE):
+                    total = zlib.crc32(file.read(min(_LARGE, size - done)), total)
+                yield total
 
     def has_layout(self, layout: Layout) -> bool:
         """Whether it holds just these tensors, in this order."""

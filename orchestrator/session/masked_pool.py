@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from endpoint_functions.common.errors import BadReplyError, FedspanError
 from endpoint_functions.entries import SmallCells
@@ -52,7 +52,8 @@ class MaskedPool(Pool):
         super().__init__(session)
         self.members = [site for site in session.sites if site.spec.trains]
         self._layouts: dict[str, Json] = {}
-        """By kind of task, that of the numbers which the sites did not all have."""
+        """By kind of task, that of the numbers which the sites did not all have. It does not
+        serve a task that says what is wanted, as the shapes depend on that."""
         self._attempt = ""
         """What a task starts with. It is the same in every launch, so sites find their replies."""
         self._is_checked = False
@@ -157,7 +158,7 @@ class MaskedPool(Pool):
 
     def _sum_again(self, before: Totals, wanted: Json) -> Totals:
         blob = self._session.store.put_bytes(WANTED, json.dumps(wanted).encode())
-        found = self._sum(self._resend(before.exchanges, None, {WANTED: blob}), wanted)
+        found = self._sum([self._resend(one, blob) for one in before.exchanges], wanted)
         found.earlier[:0] = [*before.earlier, *before.exchanges]
         return found
 
@@ -168,12 +169,11 @@ class MaskedPool(Pool):
             raise FedspanError("a secure sum needs one task at every site that trains. Use Sync()")
         found, coding, reasons = Totals(sent), self._coding(task), list[str]()
         while True:
-            super().totals(found.exchanges)
-            for exchange in found.exchanges:
-                _check_result(exchange, coding.layout)
-            if found.failures:
+            if self._wait(found, coding.layout):
+                self._fill_in(found)
+            if not self._wait(found, coding.layout):
                 return replace(found, lacking="a secure sum needs every client of every site")
-            if (reason := self._why_not_added(found.exchanges)) is None:
+            if (reason := _why_not_added(found.exchanges)) is None:
                 break
             if reason in reasons or len(reasons) + 1 == MOST_ATTEMPTS:
                 raise FedspanError(
@@ -184,13 +184,11 @@ class MaskedPool(Pool):
             again = f"the secure sum began a new attempt at all sites, as {reason}"
             found.exchanges[0].left_out = "retry", again
             found.earlier += found.exchanges
-            assert task.terms is not None
-            layout = self._layouts.get(task.kind, {})
-            terms = replace(task.terms, attempt=uuid.uuid4().hex, layout=layout)
+            attempt = uuid.uuid4().hex
             if any(other.task.kind == task.kind for other in session.pending):
                 # Tasks that were sent ahead are made again too, and need new masks as well.
-                self._attempt = terms.attempt
-            found.exchanges = self._resend(found.exchanges, terms, {})
+                self._attempt = attempt
+            found.exchanges = [self._resend(one, attempt=attempt) for one in found.exchanges]
         total = Unmasked([exchange.result or {} for exchange in found.exchanges])
         with _reading_totals():
             finer = self._read_entries(found, total, wanted)
@@ -220,28 +218,42 @@ class MaskedPool(Pool):
         layouts, model = reply_layouts(task.sends, roles), session.store.open(task.groups["model"])
         return updates.UpdateCoding(layouts, set(roles.parameters), session.summed_groups, model)
 
-    def _why_not_added(self, exchanges: Sequence[Exchange]) -> str | None:
-        for exchange in exchanges:
-            if exchange.answer().masks_used:
-                return f"{exchange.site.label} had to work anew, and got other numbers than before"
-        results = [exchange.result or {} for exchange in exchanges]
-        layouts = list(map(layout_of, results))
-        if any(layout != layouts[0] for layout in layouts):
-            self._layouts[exchanges[0].task.kind] = _joint_layout(exchanges, layouts)
-            return "the sites do not all report the same figures"
-        return None if Unmasked(results).masks_cancel else "the masks did not cancel"
+    def _wait(self, found: Totals, expected: Layout) -> bool:
+        """Whether all have answered soundly."""
+        super().totals(found.exchanges)
+        for exchange in found.exchanges:
+            _check_result(exchange, expected)
+        return not found.failures
 
-    def _resend(
-        self, ended: Sequence[Exchange], terms: Terms | None, setup: Json
-    ) -> list[Exchange]:
-        return [
-            self._session.send(
-                one.site,
-                replace(one.task, terms=terms, setup={**one.task.setup, **setup}, after=()),
-                sorted(one.task.assignments, key=lambda assignment: assignment.client),
-            )
-            for one in ended
-        ]
+    def _fill_in(self, found: Totals) -> None:
+        """Ask those again that lack some of the others' numbers, now with zeros in their place."""
+        task, joint = found.exchanges[0].task, _joint_layout(found.exchanges)
+        for place, one in enumerate(found.exchanges):
+            if one.result and joint.keys() - one.result.keys():
+                found.earlier.append(one)
+                found.exchanges[place] = self._resend(one, layout=joint)
+                if WANTED not in task.setup:
+                    self._layouts[task.kind] = joint
+
+    def _resend(self, ended: Exchange, wanted: str | None = None, **terms: Any) -> Exchange:
+        """With other terms, or for the blob of what is now wanted."""
+        task = replace(ended.task, after=())
+        if wanted:
+            task = replace(task, terms=None, setup={**task.setup, WANTED: wanted})
+        elif task.terms:
+            task = replace(task, terms=replace(task.terms, **terms))
+        work = sorted(task.assignments, key=lambda assignment: assignment.client)
+        return self._session.send(ended.site, task, work)
+
+
+def _why_not_added(exchanges: Sequence[Exchange]) -> str | None:
+    for exchange in exchanges:
+        if exchange.answer().masks_used:
+            return f"{exchange.site.label} had to work anew, and got other numbers than before"
+    results = [exchange.result or {} for exchange in exchanges]
+    if any(layout_of(result) != layout_of(results[0]) for result in results):
+        return "the sites do not all report the same figures"
+    return None if Unmasked(results).masks_cancel else "the masks did not cancel"
 
 
 def _read_update(found: Totals, total: Unmasked, coding: updates.UpdateCoding) -> None:
@@ -282,10 +294,10 @@ def _check_result(exchange: Exchange, expected: Layout) -> None:
         exchange.fail(BadReplyError("it does not hold the entries of the secure sum"))
 
 
-def _joint_layout(exchanges: Sequence[Exchange], layouts: Sequence[Layout]) -> Json:
+def _joint_layout(exchanges: Sequence[Exchange]) -> Json:
     joint: dict[str, Spec] = {}
-    for exchange, layout in zip(exchanges, layouts, strict=True):
-        for name, spec in layout.items():
+    for exchange in exchanges:
+        for name, spec in layout_of(exchange.result or {}).items():
             if not name.startswith(updates.PREFIX) and joint.setdefault(name, spec) != spec:
                 raise FedspanError(
                     f"{exchange.site.label}: its {name[:200]!r} has another shape than at the "

@@ -9,8 +9,11 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch.utils.data import TensorDataset
 
+from endpoint_functions.entries import Peers
 from endpoint_functions.entries.columns import Columns
-from orchestrator import Data, Federation, FedspanError, Model
+from endpoint_functions.entries.sums import Sums
+from endpoint_functions.objectives.ranking import ranking_metrics, ranks
+from orchestrator import Data, Federation, FedspanError, Model, Training
 from tests.describe.tables import describe, repeated, row, written
 from tests.helpers import site, train
 from tests.secure.traffic import watched_sites
@@ -161,3 +164,31 @@ def test_scores_that_lie_close_together_keep_their_auroc(centre, spread):
     with Federation([site(f"s{n}", own) for n, own in enumerate(sets)]) as federation:
         found = federation.evaluate(model, on="all", secure_sum=True)["test_auroc"]
     assert found == pytest.approx(roc_auc_score(labels.flatten(), inputs.flatten()), abs=0.005)
+
+
+def test_close_scores_keep_their_auroc_in_each_round_beside_a_site_without_test_data(sent):
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(2, (5, 200), generator=generator)
+    inputs = torch.randn(5, 200, generator=generator) + 1.2 * labels
+    model = torch.nn.Linear(1, 1)
+    model.load_state_dict({"weight": torch.tensor([[1e-3]]), "bias": torch.tensor([-2.0])})
+    sets = [TensorDataset(x[:, None], y) for x, y in zip(inputs, labels, strict=True)]
+    datas = [Data(sets[0], test=sets[3]), Data(sets[1], test=sets[4]), Data(sets[2], holdout=0)]
+    with Federation([site(f"s{n}", own) for n, own in enumerate(datas)]) as federation:
+        run = federation.train(model, rounds=3, training=Training(lr=1e-5), secure_sum=True)
+    expected = roc_auc_score(labels[3:].flatten(), inputs[3:].flatten())
+    assert [one["test_auroc"] for one in run.history] == pytest.approx([expected] * 3, abs=0.005)
+    assert any(task.kind == "evaluate" and "wanted" in task.setup for _, task in sent)
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+@pytest.mark.parametrize(("centre", "spread"), [(0, 0.02), (0, 0.3), (0, 3), (-3, 0.01), (4, 0.1)])
+def test_the_few_bins_of_many_sites_keep_the_auroc(classes, centre, spread):
+    generator, entry = torch.Generator().manual_seed(0), Sums("scores")
+    positive = torch.nn.functional.one_hot(torch.randint(classes, (2000,), generator=generator))
+    logits = centre + spread * (torch.randn(positive.shape, generator=generator) + positive)
+    counts, peers = {"scores": ranks(logits, positive)}, Peers("0", list(map(str, range(1000))))
+    wanted = entry.finer(entry.encode(counts, None, peers), None)
+    total = entry.decode(entry.encode(counts, wanted, peers), wanted)["scores"]
+    expected = roc_auc_score(positive, logits)
+    assert ranking_metrics(total)["auroc"] == pytest.approx(expected, abs=0.005)

@@ -32,7 +32,7 @@ def test_a_mask_is_the_pairs_stream_of_aes_ctr():
     )
     stream = np.frombuffer(cipher.encryptor().update(bytes(4 * count)), "<i4")
     for key, expected in ((low, 7 + stream), (high, 7 - stream)):
-        masked = Masks(key, sites, context).cover(torch.full((count,), 7, dtype=torch.int32))
+        (masked,) = Masks(key, sites, context).cover([torch.full((count,), 7, dtype=torch.int32)])
         assert np.array_equal(masked.numpy(), expected)
 
 
@@ -45,13 +45,15 @@ def test_the_totals_are_exact_in_any_order(count):
         masks = Masks(key, [key.public for key in keys], bytes(32))
         entries = {
             "short": torch.tensor(own, dtype=torch.int32),
+            "second": torch.tensor([own], dtype=torch.int32),
             "long": torch.tensor(own) << 32,
             "wide": to_wide([number * 2.0**-200 for number in own], "it"),
         }
-        parts.append({name: masks.cover(entry) for name, entry in entries.items()})
+        parts.append(dict(zip(entries, masks.cover(list(entries.values())), strict=True)))
     draw.shuffle(parts)
     totals, expected = Unmasked(parts), list(map(sum, zip(*numbers, strict=True)))
     assert totals["short"].tolist() == (totals["long"] >> 32).tolist() == expected
+    assert totals["second"].tolist() == [expected]
     assert [total * 2**200 for total in from_wide(totals["wide"])] == expected
 
 

@@ -1,6 +1,7 @@
 """A run with a secure sum gives what the plain mean gives, and shows no site's own figures."""
 
 import logging
+from collections import Counter
 
 import pytest
 import torch
@@ -167,7 +168,7 @@ def test_many_clients_at_several_workers():
 
 
 @pytest.mark.slow
-def test_a_site_without_test_data_costs_one_new_attempt_and_a_test_site_reports_alone():
+def test_a_site_without_test_data_is_asked_again_alone_and_a_test_site_reports_alone(sent):
     def members():
         return [*sites()[:2], site("bare", blobs(50, 7)), site("apart", blobs(60, 8), role="test")]
 
@@ -177,8 +178,9 @@ def test_a_site_without_test_data_costs_one_new_attempt_and_a_test_site_reports_
         assert ours["sites"][3]["test_loss"] == pytest.approx(
             theirs["sites"][3]["test_loss"], abs=1e-5
         )
-    assert [len(record["events"]) for record in secure.history] == [1, 0, 0]
-    assert "do not all report the same figures" in secure.history[0]["events"][0]["message"]
+    asked = Counter(name for name, task in sent if task.kind == "evaluate" and task.terms)
+    assert sorted(asked.values()) == [3, 3, 4] and asked["bare"] == 4
+    assert not secure.events
     assert_close(plain, secure)
 
 

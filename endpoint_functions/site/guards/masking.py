@@ -41,7 +41,7 @@ from endpoint_functions.wire.tensors import (
     write_stream,
 )
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Stands for the scales, the cipher and the order of tensors. Other versions' masks differ."""
 MAY_DIFFER = (
     *("eval_batch_size", "compile", "loader_workers", "replay"),
@@ -184,15 +184,16 @@ class MaskGuard(LastGuard):
             )
         context = sha256_of([PROTOCOL, sites, self._inputs, list(layout_to_json(layout).items())])
         masks, covered = Masks(self._record.key, sites, bytes.fromhex(context)), hashlib.sha256()
-        own = (
+        own = [
             numbers[name] if name in numbers else torch.zeros(spec.shape, dtype=spec.dtype)
             for name, spec in own_layout.items()
-        )
+        ]
 
         def masked() -> Iterator[Tensor]:
-            for tensor in chain(own, changes):
-                covered.update(raw_bytes(tensor).numpy().data)
-                yield masks.cover(tensor)
+            for batch in chain([own], ([change] for change in changes)):
+                for tensor in batch:
+                    covered.update(raw_bytes(tensor).numpy().data)
+                yield from masks.cover(batch)
 
         name = task.reply_blob(0, "result")
         draft = self.shares.blob(name)
@@ -244,7 +245,8 @@ class MaskGuard(LastGuard):
         arguments = {name: own for name, own in task.arguments.items() if name != "totals_only"}
         inputs: Json = {
             "task": [task.kind, task.round, arguments, task.options, task.sends],
-            "terms": vars(self._terms),
+            # The masks follow from the layout that results, so one site can fill in zeros alone.
+            "terms": [self._terms.run, self._terms.samples, self._terms.attempt],
             # These are named by their SHA-256, which is checked when they are read.
             "blobs": [task.setup.get("job"), task.setup.get(WANTED)],
             "tensors": {part: _hash_of(workspace, blob) for part, blob in tensors.items()},
