@@ -24,7 +24,7 @@ from endpoint_functions.common.weights import unwrap
 from endpoint_functions.data import Data
 from endpoint_functions.data.description import recipe_of, with_rules, with_seeds
 from endpoint_functions.data.loading import groups_of, opened, rows_in
-from endpoint_functions.data.tables.encoders import category_name, has_near_twins
+from endpoint_functions.data.tables.encoders import category_key, has_near_twins
 from endpoint_functions.data.targets.encoders import ClassEncoder
 from endpoint_functions.job import description
 from endpoint_functions.job.parts import Job, SiteSetup
@@ -287,7 +287,7 @@ class ApprovedStudy:
         own = dict(schema)
         if "categories" in schema:
             own["categories"] = {
-                column: _blanked(texts, profile.categories.get(column, []), category_name)
+                column: _blanked(texts, profile.categories.get(column, []), category_key)
                 for column, texts in schema["categories"].items()
             }
         if "words" in schema.get("tokenizer", ()):

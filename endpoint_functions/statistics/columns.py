@@ -14,7 +14,7 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.names import Categorical
 from endpoint_functions.data.sources.spill import no_room
-from endpoint_functions.data.tables.encoders import category_name, has_near_twins
+from endpoint_functions.data.tables.encoders import category_key, category_name, has_near_twins
 
 IN_MEMORY_BYTES = 16 * 2**20
 MOST_TEXTS = 1000
@@ -290,7 +290,7 @@ def _in_one_spelling(stored: _Stored, values: Floats) -> tuple[Floats, list[str]
 
 def places_among(levels: Sequence[str], names: Sequence[str]) -> list[int]:
     """Or -1. Letter case counts only where either list tells two of its own apart by it."""
-    key = str if has_near_twins(levels) or has_near_twins(names) else category_name
+    key = str if has_near_twins(levels) or has_near_twins(names) else category_key
     places = {key(level): place for place, level in enumerate(levels)}
     return [places.get(key(name), -1) for name in names]
 

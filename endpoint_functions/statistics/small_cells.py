@@ -6,7 +6,8 @@ largest, which would bound it by the cells that are shown.
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -251,29 +252,34 @@ def _histogram(cells: Cells, fewest: int) -> list[Bin]:
     Edges are round, and the outer bins are open unless many share their end.
     """
     lows, highs, last = cells.lows, cells.highs, len(cells.lows)
-    values, people = (np.r_[0, counts.cumsum()] for counts in (cells.values, cells.people))
-    count = int(values[-1])
+    # A memoryview gives Python's integers, which are quicker to compare one at a time.
+    values, people = (np.r_[0, own.cumsum()].data for own in (cells.values, cells.people))
+    count = values[-1]
     least = max(fewest, count // MOST_BINS)
     tail = min(max(least - 1, int(_TAIL * count)), count - 1)
-    first, final = values.searchsorted([tail, count - 1 - tail], "right") - 1
+    first, final = (bisect_right(values, rank) - 1 for rank in (tail, count - 1 - tail))
     span = max(0.0, float(lows[final] - highs[first]))
     finest = max(span / min(_STEPS_ACROSS, count), cells.step)
     is_shared = (lows == highs) & (cells.people >= fewest) & (cells.values >= least)
+    shared = np.flatnonzero(is_shared).tolist()
 
-    def edges(start: int, stop: int) -> Iterator[tuple[int, float]]:
+    def edges(start: int, stop: int) -> list[tuple[int, float]]:
         """Where to cut these cells. Roundest first, so that like sites come to share edges."""
+        if values[stop] - values[start] < 2 * least:
+            return []
         sums = (values, least), (people, fewest)
-        earliest = max(int(own.searchsorted(own[start] + n)) for own, n in sums)
-        latest = min(int(own.searchsorted(own[stop] - n, "right")) - 1 for own, n in sums)
-        shared = start + np.flatnonzero(is_shared[start:stop])
-        commonest = shared[np.argsort(-cells.values[shared], kind="stable")].tolist()
-        beside = (cut for at in commonest for cut in (at, at + 1) if earliest <= cut <= latest)
-        for low, high in [*((cut, cut) for cut in beside), (earliest, latest)]:
-            edge = roundest(highs[low - 1], lows[high], finest) if low <= high else None
-            if edge is not None:
+        earliest = max([bisect_left(own, own[start] + n, start, stop) for own, n in sums])
+        latest = min([bisect_right(own, own[stop] - n, start, stop) - 1 for own, n in sums])
+        within = shared[bisect_left(shared, start) : bisect_left(shared, stop)]
+        commonest = sorted(within, key=lambda at: values[at] - values[at + 1])
+        beside = [(cut, cut) for at in commonest for cut in (at, at + 1)]
+        for low, high in [*beside, (earliest, latest)]:
+            if not earliest <= low <= high <= latest:
+                continue
+            if (edge := roundest(float(highs[low - 1]), float(lows[high]), finest)) is not None:
                 cut = int(lows.searchsorted(edge))
-                yield from (*edges(start, cut), (cut, edge), *edges(cut, stop))
-                return
+                return [*edges(start, cut), (cut, edge), *edges(cut, stop)]
+        return []
 
     marks: list[tuple[int, float | None]] = [(0, None), *edges(0, last), (last, None)]
     bins = []
@@ -282,7 +288,7 @@ def _histogram(cells: Cells, fewest: int) -> list[Bin]:
             low = float(lows[start])
         if lows[start] == highs[stop - 1]:
             low = high = float(lows[start])
-        bins.append(Bin(low, high, Bounds.exactly(int(values[stop] - values[start]))))
+        bins.append(Bin(low, high, Bounds.exactly(values[stop] - values[start])))
     return bins
 
 

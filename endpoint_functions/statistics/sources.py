@@ -22,7 +22,7 @@ from endpoint_functions.data.tables.cells import Cells, is_missing, text
 from endpoint_functions.data.tables.chunks import Chunk, label_column
 from endpoint_functions.data.tables.columns import Columns
 from endpoint_functions.data.tables.frames import as_frame
-from endpoint_functions.data.tables.inputs import blocks
+from endpoint_functions.data.tables.inputs import as_typed, blocks
 from endpoint_functions.data.targets.fields import Values
 from endpoint_functions.data.targets.relabel import renamed
 from endpoint_functions.objectives import Objective
@@ -95,8 +95,9 @@ def _number_columns(field: Field[Any]) -> Sequence[str]:
 
 def _numbers(field: Any, name: str, rows: Rows) -> Floats:
     if isinstance(field, Columns):
-        is_blank = name not in field.numeric  # as it may be in a test split
-        return np.full(len(rows), np.nan) if is_blank else field.matrix[rows, field.position[name]]
+        if name not in field.numeric:  # it may be blank in a test split
+            return np.full(len(rows), np.nan)
+        return as_typed(field.matrix[rows, field.position[name]])
     chunks = row_chunks(rows, field.read(rows[:1]).size or 1)
     return np.concatenate([np.empty(0), *(field.read(own)[:, int(name)].copy() for own in chunks)])
 

@@ -11,7 +11,7 @@ from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.names import FLAGS, Categorical, normalize_name
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.survey.disclosure import FEW_CATEGORIES, shared_categories
-from endpoint_functions.data.tables.encoders import category_name, has_near_twins
+from endpoint_functions.data.tables.encoders import category_key, has_near_twins
 from endpoint_functions.data.targets.survival import BAD_EVENT, BAD_TIME, bad_times
 from endpoint_functions.statistics.columns import Column, ColumnStore, Floats, places_among
 
@@ -117,7 +117,7 @@ def categories_with_gaps(column: Column) -> Categorical:
 def joined(spellings: Iterable[Sequence[str]]) -> list[str]:
     """All sites' categories in order, each as the first to have it spells it."""
     lists = list(spellings)
-    key = str if any(map(has_near_twins, lists)) else category_name
+    key = str if any(map(has_near_twins, lists)) else category_key
     first = {key(level): level for own in reversed(lists) for level in own}
     return list(Categorical.of(first.values()).names)
 

@@ -40,7 +40,7 @@ def predictions(model: nn.Module, info: Json, source: Any) -> Iterator[Predictio
 
 
 def rows_at_once(schema: Json) -> int:
-    """A table's rows are small, so a batch has many."""
+    """A table's rows and other vectors are small, so a batch has many."""
     return int(min(max(BATCH_SIZE, 2**17 // schema["shape"][0]), 2048))
 
 
@@ -85,8 +85,8 @@ def _open(
     samples = open_unlabelled(source, preprocessor, reading)
     for notice in samples.notices:
         log.warning("%s", notice)
-    if preprocessor.inputs.kind == "table":
-        return (), samples.batches(rows_at_once(preprocessor.schema))
+    if preprocessor.inputs.kind in ("table", "arrays") and len(preprocessor.schema["shape"]) == 1:
+        return samples.names, samples.batches(rows_at_once(preprocessor.schema))
     large = preprocessor.schema.get("target") in ("masks", "boxes")
     return samples.names, samples.batches(LARGE_BATCH_SIZE if large else BATCH_SIZE)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.hashing import digest
 from endpoint_functions.data.loading import forget, opened
+from endpoint_functions.data.targets.encoders import ClassEncoder
 from endpoint_functions.job.parts import Job
 from endpoint_functions.objectives.lightning import LightningSteps, refuse_what_cannot_run
 from endpoint_functions.train import generation
@@ -205,6 +206,7 @@ def write_clients(folder: RunFolder, roster: Roster, metrics: Mapping[int, Json]
     resumed = folder.state and path.exists()
     rows: list[Json] = read_json(path) if resumed else []
     rows += [{} for _ in range(len(rows), max(site.clients.stop for site in roster))]
+    classes = ClassEncoder((folder.info | folder.proposed)["schema"].get("classes", []))
     for site in roster:
         for position, client in enumerate(site.clients):
             rows[client] |= {"client": site.client_name(client), "site": site.name}
@@ -218,7 +220,8 @@ def write_clients(folder: RunFolder, roster: Roster, metrics: Mapping[int, Json]
                     held = survey.validation[position] if survey.validation else 0
                     every = survey.train[position] + held + survey.test[position]
                     rows[client] |= {"role": "test", "samples": 0, "test_samples": every}
-                rows[client]["labels"] = survey.labels[position] if survey.labels else {}
+                found = survey.labels[position] if survey.labels else {}
+                rows[client]["labels"] = classes.counts(found)
     for client, own in metrics.items():
         rows[client] |= own
     folder.write(CLIENTS, rows)

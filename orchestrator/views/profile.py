@@ -12,7 +12,7 @@ from orchestrator.support.formatting import counted, listed
 
 _PURPOSES = {"train": "for training", "validation": "for validation", "test": "held out"}
 _MOST_NUMBERS = 12
-_SAID_ELSEWHERE = ("kind of data", "normalize", "orders", "names", "words")
+_SAID_ELSEWHERE = ("kind of data", "normalize", "orders", "names", "truth", "words")
 
 
 def sentences(profile: Profile, *, trains: bool) -> Iterator[str]:

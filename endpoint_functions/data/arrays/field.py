@@ -1,7 +1,7 @@
 """Inputs that are already numbers, in memory or in a file."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,7 @@ from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.fields import RESIDENT_BYTES, Field
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.survey.disclosure import FEWEST_SAMPLES, STATISTICS_STAY
-from endpoint_functions.data.survey.summaries import moments, pool, scaling
+from endpoint_functions.data.survey.summaries import scaling
 
 MOST_SCALED = 100_000  # vectors longer than this are scaled as a whole, to keep summaries small
 _CHUNK_VALUES = 2**19
@@ -79,10 +79,10 @@ class Arrays(Field[ArrayEncoder]):
         return bytes_held(self.array)
 
     def summarize(self, rows: Rows) -> Json:
-        totals: list[list[float]] = [[0, 0.0, 0.0]] * self.groups
-        for chunk in row_chunks(rows, max(1, math.prod(self.shape) // 8)):
-            groups = self.read(chunk).swapaxes(0, 1).reshape(self.groups, -1)
-            totals = [pool(total, moments(g)) for total, g in zip(totals, groups, strict=True)]
+        blocks = map(self.read, row_chunks(rows, math.prod(self.shape)))
+        totals = column_moments(
+            (np.moveaxis(block, 1, -1).reshape(-1, self.groups) for block in blocks), self.groups
+        )
         summary: Json = {"same": {"shape": list(self.shape), "normalize": self.normalize}}
         # The survey withholds by weight, and here a weight counts each sample's many values.
         too_few = self.normalize and 0 < len(rows) < FEWEST_SAMPLES and totals[0][0] > len(rows)
@@ -125,6 +125,24 @@ def row_chunks(rows: Rows, width: int) -> Iterator[Rows]:
     """Runs of rows small enough that working on one takes little memory."""
     step = max(1, _CHUNK_VALUES // max(width, 1))
     return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def column_moments(blocks: Iterable[NDArray[np.float64]], width: int) -> list[list[float]]:
+    """Each column's count, mean and variance over all the blocks, without its NaN."""
+    count, mean, variance = np.zeros((3, width))
+    for block in blocks:
+        gaps = np.isnan(block)
+        added = len(block) - gaps.sum(0) if gaps.any() else np.full(width, len(block))
+        centred = np.where(gaps, 0, block)
+        own = centred.sum(0) / np.maximum(added, 1)
+        centred -= own
+        centred[gaps] = 0
+        spread = np.einsum("ij,ij->j", centred, centred) / np.maximum(added, 1)
+        count += added
+        share, step = added / np.maximum(count, 1), own - mean
+        mean += share * step
+        variance = (1 - share) * (variance + share * step * step) + share * spread
+    return list(map(list, zip(map(int, count), mean.tolist(), variance.tolist(), strict=True)))
 
 
 def encode_if_small(field: Field[Any], encoder: Encoder, shape: list[int]) -> Tensor | None:

@@ -50,10 +50,13 @@ class Hdf5Array:
         wanted, places = np.unique(rows, return_inverse=True)
         if not len(wanted):
             return np.empty((0, *self.shape[1:]), self.dtype)
-        # h5py reads a slice much faster than a list of rows.
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
+        # h5py reads a slice much faster than a list of rows, so one takes in a few small others.
+        row_bytes = math.prod(self.stored_shape[1:]) * self.dtype.itemsize
+        reach = 1 + min(4, 2**15 // max(row_bytes, 1))
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > reach) + 1)
         with self._dataset() as dataset:
-            block = np.concatenate([dataset[run[0] : run[-1] + 1] for run in runs])[places]
+            parts = [dataset[run[0] : run[-1] + 1][run - run[0]] for run in runs]
+        block = np.concatenate(parts)[places]
         return block if self.columns is None else block[:, : self.columns]
 
     def whole(self, encoding: str) -> NDArray[Any]:

@@ -115,7 +115,8 @@ class Masks(Field[MaskEncoder]):
             pixels, style = _pixels(file)
             if pixels.shape[::-1] != upright_size(image):
                 raise FedspanError(f"{file} and {image} differ in size. Export the mask again.")
-            own = set(np.unique(pixels).tolist())
+            flat = pixels.ravel()  # its runs are far fewer than its pixels
+            own = {int(flat[0]), *np.unique(flat[1:][flat[1:] != flat[:-1]]).tolist()}
             white += int(np.count_nonzero(pixels == 255))
             between += int(np.count_nonzero((pixels > 0) & (pixels < 255)))
             values |= own

@@ -18,13 +18,14 @@ MISSING_NUMBER = MISSING | {"none", "-", "."}
 FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 TRUTH = {"false": "0", "true": "1"}
 TRUTH_TWINS = TRUTH | {digit: word for word, digit in TRUTH.items()}
+_STAMP = re.compile(r"(\d{4}-\d\d-\d\d)([Tt_ ])(\d\d:\d\d:\d\d)(\.\d+)?([Zz]|[-+]\d\d:\d\d)?")
+_LONG_FRACTION = re.compile(r"-?[0-9]{1,8}\.[0-9]{5,25}(e-[0-9]{2})?")
 
 
 def normalize_name(name: str) -> str:
     """The spelling under which names match, whatever their letter case, spacing and full stop."""
-    return re.sub(
-        r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
-    )
+    plain = unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
+    return plain if plain.isalnum() else re.sub(r"[\s_]+", "_", plain)
 
 
 def natural_order(name: str) -> tuple[bool, float, str]:
@@ -46,6 +47,20 @@ def class_name(value: object) -> str:
     """One spelling for a label, so that 1, 1.0 and 01 name the same class."""
     text = as_written(value)
     return str(int(text)) if re.fullmatch(r"-?[0-9]{1,18}", text) else text
+
+
+def plain_form(name: str) -> str:
+    """Without what some formats add: a date's midnight, T or zeros, and a float32's last digits.
+
+    The name may be as written, or normalized.
+    """
+    if stamp := _STAMP.fullmatch(name):
+        day, gap, time, fraction, zone = stamp.groups("")
+        time += fraction.rstrip("0").rstrip(".") + ("+00:00" if zone in ("Z", "z") else zone)
+        return day if time == "00:00:00" else f"{day}{'_' if gap in 't_' else ' '}{time}"
+    if _LONG_FRACTION.fullmatch(name) and float(short := np.float32(name)) == float(name):
+        return repr(float(str(short)))
+    return name
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from endpoint_functions.common.text import printable
 from endpoint_functions.data.preprocessor import Json
 
 _MOST_SHOWN = 30
-_NO_FURTHER_FACTS = ("kind of data", "normalize", "options", "orders", "names", "words")
+_NO_FURTHER_FACTS = ("kind of data", "normalize", "options", "orders", "names", "truth", "words")
 
 
 def what_leaves(summary: Json, *, counts_classes: bool = True, summed: bool = False) -> list[str]:

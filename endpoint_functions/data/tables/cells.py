@@ -37,6 +37,11 @@ _AS_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ".
 # Meant as a number, though it may not be one: 12%, $5, (3), <0.1, inf.
 _NUMERIC = re.compile(r"[-+(<>$€£¥ ]*([.,]?[0-9][0-9.,' ]*([eE][-+]?[0-9]+)?|inf)[%$€£¥) ]*", re.I)
 
+# By a pattern in Arrow's syntax, what a rule gives for all the texts in which it is found. It
+# spares a column of identifiers or times the rule's work for each row.
+Shortcuts = Mapping[str, Callable[[Iterable[str]], Any]]
+_NO_NUMBER: Shortcuts = {"[0-9].?[A-DF-Za-df-z:]|[A-DF-Za-df-z].?[0-9]": lambda _: math.inf}
+
 
 def text(cell: object) -> str:
     """Without the spaces, and the NULs of a fixed-width export, around it."""
@@ -114,7 +119,13 @@ class Cells(Sequence[Any]):
         """Those of these rows that have no text."""
         return rows.compress(self.take(rows).apply(lambda cell: not text(cell), bool))
 
-    def apply(self, rule: Callable[[Any], Any], dtype: type) -> NDArray[Any]:
+    def may_be_padded(self) -> bool:
+        """Whether a cell could be digits with a leading zero."""
+        return True
+
+    def apply(
+        self, rule: Callable[[Any], Any], dtype: type, shortcuts: Shortcuts | None = None
+    ) -> NDArray[Any]:
         codes, cells = self.distinct
         return np.fromiter(map(rule, cells), dtype, len(cells))[codes]
 
@@ -127,9 +138,9 @@ class Cells(Sequence[Any]):
     def numbers(self, mark: str) -> NDArray[np.float64]:
         """Each cell's `number`."""
         values = self.parsed(mark)
-        if len(rest := np.flatnonzero(np.abs(values) > LARGEST)):
-            values = values.copy()
-            values[rest] = self.take(rest).apply(lambda cell: number(cell, mark), np.float64)
+        if (is_other := np.abs(values) > LARGEST).any():
+            rest, values = np.flatnonzero(is_other), values.copy()
+            values[rest] = self.take(rest).apply(lambda c: number(c, mark), np.float64, _NO_NUMBER)
         return values
 
     def parsed(self, mark: str) -> NDArray[np.float64]:

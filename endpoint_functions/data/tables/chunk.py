@@ -16,6 +16,7 @@ from endpoint_functions.data.tables.cells import Cells
 MOST_COLUMNS = 100_000
 LONGEST_LINE = 2**24
 CHUNK_CELLS = 2**20
+CELLS_AT_ONCE = 2**15  # of short columns that are worked on as one array
 HEAD_ROWS = 200
 
 
@@ -37,6 +38,7 @@ class Chunk:
     delimiter: str | None = None
     headings: Mapping[str, str] = field(default_factory=dict)  # each name as the file writes it
     categorical: Collection[str] = ()  # columns that a DataFrame types as categories
+    flags: Collection[str] = ()  # those that it types as True and False, which are 1 and 0 here
     prepared: bool = False  # the rows are those that `prepare` returned
 
     @property

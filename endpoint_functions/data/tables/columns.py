@@ -13,14 +13,13 @@ from torch import Tensor
 
 from endpoint_functions.common.checks import plain_value
 from endpoint_functions.common.errors import FedspanError, suggestion
-from endpoint_functions.data.arrays.field import encode_if_small, row_chunks
+from endpoint_functions.data.arrays.field import column_moments, encode_if_small, row_chunks
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.fields import Field
 from endpoint_functions.data.sources.names import Categorical, normalize_name
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.survey.disclosure import is_rare, shared_categories
-from endpoint_functions.data.survey.summaries import moments, pool
 from endpoint_functions.data.tables.cells import is_missing
 from endpoint_functions.data.tables.encoders import (
     TableEncoder,
@@ -109,10 +108,9 @@ class Columns(Field[TableEncoder]):
 
     def summarize(self, rows: Rows) -> Json:
         totals: dict[str, list[float]] = {name: [0, 0.0, 0.0] for name in self.numeric}
-        for chunk in row_chunks(rows, len(self.position)):
-            values = self.matrix[chunk]
-            for name in totals.keys() - self._scale.keys():
-                totals[name] = pool(totals[name], moments(values[:, self.position[name]]))
+        blocks = (self.matrix[chunk] for chunk in row_chunks(rows, len(self.position)))
+        found = column_moments(blocks, len(self.position))
+        totals |= {name: found[self.position[name]] for name in totals if name not in self._scale}
         kinds = dict.fromkeys(self.numeric, "numbers")
         kinds |= {name: "text" for name in self.categories if name not in self.blank}
         same: Json = {_INPUTS: sorted(self.position), "column": kinds, "normalize": self.normalize}

@@ -19,7 +19,7 @@ import pyarrow.csv
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.files import OptionNeededError
-from endpoint_functions.data.tables.arrow import cells_of, take
+from endpoint_functions.data.tables.arrow import take, text_columns
 from endpoint_functions.data.tables.cells import Cells
 from endpoint_functions.data.tables.chunk import (
     HEAD_ROWS,
@@ -61,7 +61,7 @@ class Delimited:
         while text := self._tidied(self._block(size), line, width):
             table, lines, count = self._parsed(text, line, width)
             line += count
-            columns = list(map(cells_of, table.columns))
+            columns = text_columns(table)
             empty = np.arange(len(lines))
             for cells in columns:
                 if len(empty):

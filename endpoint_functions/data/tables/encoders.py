@@ -20,6 +20,7 @@ from endpoint_functions.data.sources.names import (
     Categorical,
     class_name,
     normalize_name,
+    plain_form,
 )
 from endpoint_functions.data.survey.summaries import UNFILLED, scaling
 from endpoint_functions.data.tables.cells import is_missing, text
@@ -74,7 +75,7 @@ class TableEncoder(Encoder):
         categories = {}
         for name in texts:
             values = total["most"][name]
-            known = set(values if name in apart else map(plain_date, map(category_name, values)))
+            known = set(values if name in apart else map(plain_form, map(category_name, values)))
             categories[name] = sorted(each for each in known if TRUTH.get(each) not in known)
         width = len(columns) + sum(map(len, categories.values()))
         if not width:
@@ -126,7 +127,7 @@ class TableEncoder(Encoder):
         places = self._places[column]
         spelling = category if column in self._exact else category_name(category)
         if spelling not in places:
-            spelling = TRUTH_TWINS.get(spelling) or plain_date(spelling)
+            spelling = TRUTH_TWINS.get(spelling) or plain_form(spelling)
         # A schema of version 0.1 has a place for each spelling of missing, so those come first.
         return places.get(spelling, places.get("", -1) if is_missing(category) else -1)
 
@@ -152,10 +153,9 @@ def category_name(cell: object) -> str:
     return normalize_name(class_name(text(cell)))
 
 
-def plain_date(name: str) -> str:
-    """A category's name without the midnight, T or zeros that some formats add to a date."""
-    stamp = re.fullmatch(r"(\d{4}-\d\d-\d\d)[t_](\d\d:\d\d:\d\d)(\.0+)?", name)
-    return f"{stamp[1]}_{stamp[2]}".removesuffix("_00:00:00") if stamp else name
+def category_key(name: str) -> str:
+    """Equal for one category, in whichever format each site saved it."""
+    return TRUTH.get(plain := plain_form(category_name(name)), plain)
 
 
 def has_near_twins(spellings: Iterable[str]) -> bool:

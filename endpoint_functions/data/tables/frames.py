@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -44,14 +45,15 @@ def frame_chunks(frame: Any, file: Path) -> Iterator[Chunk]:
     written = list(map(str, frame.columns))
     names = column_names(file, written)
     headings = dict(zip(names, written, strict=True))
-    typed = zip(names, frame.dtypes, strict=True)
+    typed = list(zip(names, frame.dtypes, strict=True))
+    flags = {name for name, dtype in typed if dtype.kind == "b"}
     categorical = {name for name, dtype in typed if dtype.name == "category"}
     step = chunk_rows(len(names))
     for start in range(0, len(frame), step):
         part = frame.iloc[start : start + step]
         columns = dict(zip(names, (_cells(series) for _, series in part.items()), strict=True))
         rows = range(start + 1, start + 1 + len(part))
-        yield Chunk(file, rows, columns, None, headings, categorical)
+        yield Chunk(file, rows, columns, None, headings, categorical, flags)
 
 
 def _cells(series: Any) -> Cells:
@@ -77,14 +79,32 @@ def as_frame(read: Callable[[], Iterator[Chunk]], request: Request) -> Any:
     Others stay as they are written, so that `prepare` can mend a "<0.1".
     """
     pandas = require("pandas", "tables")
-    first = next(read())
-    columns: dict[str, Any] = _numeric_columns(read(), request)
-    others: dict[str, list[Any]] = {name: [] for name in first.columns if name not in columns}
-    for chunk in read() if others else ():
-        for name, cells in others.items():
-            cells.extend(chunk.columns[name].apply(_value, object).tolist())
-    columns |= {name: pandas.Series(cells) for name, cells in others.items()}
-    return pandas.DataFrame({first.headings[name]: columns[name] for name in first.columns})
+    codes = {*map(normalize_name, request.listed("categorical")), *request.grouping}
+    parts: dict[str, list[NDArray[Any]]] = {}
+    numbers, late = Numbers((), request), {}  # by column, how many chunks it was numbers for
+    for position, chunk in enumerate(read()):
+        if position == 0:
+            headings, parts = chunk.headings, {name: [] for name in chunk.columns}
+        numbers.names = [name for name in parts if name not in late]
+        for name, own in parts.items():
+            if name not in late and _stays_text(chunk, name, numbers, name in codes):
+                late[name] = position
+            own.append(_as_written(chunk, name) if name in late else numbers.read(chunk, name))
+    for position, chunk in enumerate(islice(read(), max(late.values(), default=0))):
+        for name in (name for name in late if position < late[name]):
+            parts[name][position] = _as_written(chunk, name)
+    columns = {}
+    for name in list(parts):
+        values = np.concatenate(parts.pop(name))
+        is_text = name in late
+        columns[headings[name]] = (
+            pandas.Series(values).infer_objects() if is_text else _narrowed(values)
+        )
+    return pandas.DataFrame(columns)
+
+
+def _as_written(chunk: Chunk, name: str) -> NDArray[Any]:
+    return chunk.columns[name].apply(_value, object)
 
 
 def _value(cell: object) -> object:
@@ -93,27 +113,12 @@ def _value(cell: object) -> object:
     return cell.strip() if isinstance(cell, str) else cell
 
 
-def _numeric_columns(chunks: Iterator[Chunk], request: Request) -> dict[str, NDArray[Any]]:
-    codes = {*map(normalize_name, request.listed("categorical")), *request.grouping}
-    parts: dict[str, list[NDArray[np.float64]]] = {}
-    numbers = Numbers(parts, request)
-    for position, chunk in enumerate(chunks):
-        if position == 0:
-            parts.update({name: [] for name in chunk.columns})
-        for name in list(parts):
-            values = numbers.values(chunk, name)
-            wrong = np.flatnonzero(np.isinf(values))
-            if (len(wrong) and not numbers.is_ambiguous(chunk, name, wrong[0])) or _stays_text(
-                chunk.columns[name], numbers.read(chunk, name), name in codes
-            ):
-                del parts[name]
-            else:
-                parts[name].append(values)
-    return {name: _narrowed(np.concatenate(parts.pop(name))) for name in list(parts)}
-
-
-def _stays_text(cells: Cells, values: NDArray[np.float64], are_codes: bool) -> bool:
-    """The words True and False, and identifiers or codes that would not stay apart as numbers."""
+def _stays_text(chunk: Chunk, name: str, numbers: Numbers, are_codes: bool) -> bool:
+    """Words, with True and False, and identifiers or codes that would not stay apart as numbers."""
+    wrong = np.flatnonzero(np.isinf(numbers.values(chunk, name)))
+    if len(wrong) and not numbers.is_ambiguous(chunk, name, wrong[0]):
+        return True
+    cells, values = chunk.columns[name], numbers.read(chunk, name)
     if any(text(cell).isdigit() for cell in cells.take(np.flatnonzero(values >= _EXACT))):
         return True
     flags = cells.take(np.flatnonzero((values == 0) | (values == 1))).distinct[1]

@@ -1,6 +1,7 @@
 """A table's input columns, gathered chunk by chunk."""
 
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.sources.names import Categorical, normalize_name
+from endpoint_functions.data.sources.names import TRUTH, Categorical, normalize_name, plain_form
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.sources.spill import Spill
 from endpoint_functions.data.tables.cells import is_missing, spelling
@@ -123,7 +124,7 @@ class InputsBuilder:
 
     def _warn_of_padded_codes(self, chunk: Chunk) -> None:
         for name, kind in self._kinds.items():
-            if kind != "numbers":
+            if kind != "numbers" or not chunk.columns[name].may_be_padded():
                 continue
             values = self.numbers.values(chunk, name)[:_CHECKED_FOR_CODES]
             rows = np.flatnonzero(values == np.floor(values))
@@ -160,9 +161,30 @@ def blocks(
         yield (
             len(chunk.rows),
             {
-                name: chunk.columns[name].named(lambda c: "" if is_missing(c) else spelling(c))
+                name: chunk.columns[name].named(partial(_described, name in chunk.flags))
                 if kind == "text"
-                else numbers.read(chunk, name)
+                else as_typed(numbers.read(chunk, name))
                 for name, kind in kinds.items()
             },
         )
+
+
+def _described(is_flag: bool, cell: object) -> str:
+    """A category as every format would give it."""
+    if is_missing(cell):
+        return ""
+    name = str(bool(cell)) if is_flag else plain_form(spelling(cell))
+    return name.capitalize() if name.lower() in TRUTH else name
+
+
+def as_typed(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A float32 that stands for a short decimal, such as 0.1, becomes that decimal."""
+    with np.errstate(all="ignore"):
+        rows = np.flatnonzero((values.astype(np.float32) == values) & (values != np.floor(values)))
+        narrow = values[rows]
+        scale = 10.0 ** (5 - np.floor(np.log10(np.abs(narrow))))
+        short = np.round(narrow * scale) / scale
+    if len(rows):
+        values = values.copy()
+        values[rows] = np.where(short.astype(np.float32) == narrow, short, narrow)
+    return values

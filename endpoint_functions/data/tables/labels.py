@@ -73,7 +73,7 @@ class TableLabels:
         self.uncertain = request.option("uncertain") if self.flags else None
         if self.uncertain not in (None, 0, 1):
             raise FedspanError(f"uncertain is 0 or 1, not {self.uncertain!r}.")
-        self._spelling = ClassSpelling(request)
+        self._spelling, self._is_truth = ClassSpelling(request), self.columns[0] in first.flags
         self._numbers: Numbers | None = None
         self._gaps: dict[str, int] = {}  # the first row of each label that may mean "missing"
         self.names, self.counts, self.values = CategoricalBuilder(), array("q", [0]), array("d")
@@ -121,6 +121,7 @@ class TableLabels:
         if all(_PROBABILITY.fullmatch(name) for name in seen) and _has_fractions(Cells(seen)):
             self._warn_of_probabilities()
         classes = Classes(self.names.build(), self.request)
+        classes.is_truth = self._is_truth
         are_numbers = all(holds_numbers([name]) for name in seen) and not all(
             map(lacks_number, seen)
         )

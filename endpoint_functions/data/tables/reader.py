@@ -10,7 +10,6 @@ import numpy as np
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.sources.fields import RawData
-from endpoint_functions.data.sources.fingerprint import key_of
 from endpoint_functions.data.sources.names import (
     MISSING,
     Categorical,
@@ -18,14 +17,21 @@ from endpoint_functions.data.sources.names import (
     class_name,
 )
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.splits.keys import Keys, mixed
-from endpoint_functions.data.tables.cells import is_missing, spelling, text
+from endpoint_functions.data.splits.keys import Keys, keys_of, mixed
+from endpoint_functions.data.tables.cells import Shortcuts, is_missing, spelling, text
+from endpoint_functions.data.tables.chunk import CELLS_AT_ONCE
 from endpoint_functions.data.tables.chunks import Chunk, Table
 from endpoint_functions.data.tables.inputs import InputsBuilder
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.numbers import Numbers, column_kinds
 
 _DATE = re.compile(r"\d{1,4}[-/. ]+(\d\d?|[a-z]{3,9})[-/., ]+\d{1,4}\b|[a-z]{3,9}\.? \d\d?,? \d{4}")
+_TEXT_KEYS: Shortcuts = {
+    "^([0-9]*[A-Za-z]|[0-9]{5})([-/_]?[0-9A-Za-z])*$": lambda codes: list(
+        map(zlib.crc32, "\n".join(codes).lower().replace("_", " ").encode().splitlines())
+    ),
+    "^[0-9]{4}-[0-9]{2}-[0-9]{2}( [ -~]*)?$": lambda _: 0,
+}
 
 
 def read_columns(table: Table, first: Chunk, chunks: Iterable[Chunk], taken: list[str]) -> RawData:
@@ -80,17 +86,20 @@ class Groups:
 def _keys(chunk: Chunk, numbers: Numbers) -> Keys:
     """From all of a row's values, however the table was saved and whichever columns are used."""
     keys = np.zeros(len(chunk.rows), np.uint64)
-    for name, cells in chunk.columns.items():
-        values = numbers.values(chunk, name)
+    names, step = list(chunk.columns), max(1, CELLS_AT_ONCE // max(len(keys), 1))
+    for start in range(0, len(names), step):
+        some = names[start : start + step]
+        values = np.array([numbers.values(chunk, name) for name in some])
         # Formats and their readers differ in the last digits of a fraction.
         with np.errstate(over="ignore"):
             rounded = np.where(values == np.floor(values), values, values.astype(np.float32))
         bits = (rounded + 0.0).view(np.uint64)  # so that -0 is 0
-        counts = ~np.isnan(values)
-        if len(words := np.flatnonzero(np.isinf(values))):
-            bits[words] = cells.take(words).apply(_text_key, np.uint64)
-            counts[words] = bits[words] > 0
-        keys += mixed(bits, key_of(name)) * counts
+        counts, is_word = ~np.isnan(values), np.isinf(values)
+        for place in np.flatnonzero(is_word.any(axis=1)):
+            words = np.flatnonzero(is_word[place])
+            own = chunk.columns[some[place]].take(words).apply(_text_key, np.uint64, _TEXT_KEYS)
+            bits[place][words], counts[place][words] = own, own > 0
+        keys += (mixed(bits ^ keys_of(some)[:, None], 0) * counts).sum(axis=0)
     return keys
 
 

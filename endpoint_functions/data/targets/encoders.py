@@ -3,7 +3,7 @@
 import json
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +16,13 @@ from torch import Tensor
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.preprocessor import Encoder, Json
 from endpoint_functions.data.samples import Rows
-from endpoint_functions.data.sources.names import TRUTH, Categorical, natural_order, normalize_name
+from endpoint_functions.data.sources.names import (
+    TRUTH,
+    Categorical,
+    natural_order,
+    normalize_name,
+    plain_form,
+)
 from endpoint_functions.data.survey.disclosure import CLASSES_STAY
 from endpoint_functions.data.survey.summaries import scaling
 
@@ -59,6 +65,13 @@ class NameEncoder(TargetEncoder):
 
     def knows(self, name: str) -> bool:
         return self._number(name) >= 0
+
+    def counts(self, found: Mapping[str, int]) -> dict[str, int]:
+        """One site's counts, under the names that `classes` has for them."""
+        counts: Counter[str] = Counter()
+        for name, count in found.items():
+            counts[self.classes[self._number(name)] if self.knows(name) else name] += count
+        return dict(counts)
 
     def _number(self, name: str) -> int:
         if name in self._exact:
@@ -136,7 +149,10 @@ def agreed_classes(total: Json, fewest: int) -> list[str]:
     """Those that a site listed, in its order, and then the others in the order of their names."""
     orders = sorted(total["most"].get("orders", ()))
     listed = [name for order in orders for name in json.loads(order)]
-    found = sorted(total["most"].get("names", ()), key=lambda name: (natural_order(name), name))
+    names = set(map(plain_form, total["most"].get("names", ())))
+    if "truth" in total["most"] and set(map(_matched, names)) == {"0", "1"}:
+        names = {"False", "True"}
+    found = sorted(names, key=lambda name: (natural_order(name), name))
     apart = {name for order in orders for name in _near_twins(json.loads(order))}
     spelled: dict[str, str] = {}
     for name in listed + found:
@@ -157,7 +173,7 @@ def agreed_classes(total: Json, fewest: int) -> list[str]:
 
 def _matched(name: str) -> str:
     """The spelling under which classes match. True is 1, as it is in a DataFrame."""
-    return TRUTH.get(normalized := normalize_name(name), normalized)
+    return TRUTH.get(normalized := normalize_name(plain_form(name)), normalized)
 
 
 def _near_twins(names: list[str]) -> list[str]:

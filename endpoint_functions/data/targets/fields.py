@@ -83,6 +83,7 @@ class NamedTargets(Field[N]):
         as_found = request.option("classes") is True
         self.names, self.order = names, request.names("classes")
         self.refusal: str | None = None
+        self.is_truth = False  # 0 and 1 stand for a DataFrame's False and True
         self.declared, self.chosen = as_found or public, "label" in request.options
         if self.order:
             where = "in Data(classes=...). Add them there"
@@ -101,7 +102,8 @@ class NamedTargets(Field[N]):
         sizes = np.bincount(self._counted(), minlength=len(self.names.names))
         counts = dict(zip(self.names.names, sizes.tolist(), strict=True))
         if self.declared or are_classes(counts, self.chosen):
-            return {"most": {"names": {name: 1 for name in counts if not is_rare(counts[name])}}}
+            names = {name: 1 for name in counts if not is_rare(counts[name])}
+            return {"most": {"names": names, **({"truth": 1} if self.is_truth else {})}}
         return {"withheld": {CLASSES_STAY: 1}}
 
     def _counted(self) -> Rows:

@@ -8,7 +8,7 @@ from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.preprocessor import Json
 from endpoint_functions.data.samples import Relabelled, Samples
 from endpoint_functions.data.sources.fields import RawData
-from endpoint_functions.data.sources.names import Categorical, class_name
+from endpoint_functions.data.sources.names import TRUTH, Categorical, class_name
 from endpoint_functions.data.targets.fields import Classes
 
 Renames = Mapping[int | str, int | str]
@@ -35,8 +35,13 @@ def renamed(old: Categorical, renames: Renames) -> Categorical | None:
     """None if the dict speaks of class numbers. A missing label, "", stays."""
     if _has_only_numbers(renames) and not all(n.lstrip("-").isdigit() for n in old.names if n):
         return None
-    new_name = {class_name(key): class_name(value) for key, value in renames.items()}
-    return Categorical.of(new_name.get(name, name) for name in old.names).take(old.codes)
+    new = {_matched(class_name(key)): class_name(value) for key, value in renames.items()}
+    return Categorical.of(new.get(_matched(name), name) for name in old.names).take(old.codes)
+
+
+def _matched(name: str) -> str:
+    """True is 1, as it is in a DataFrame."""
+    return TRUTH.get(name.lower(), name)
 
 
 def renumbered(

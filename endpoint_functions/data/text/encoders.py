@@ -2,7 +2,7 @@
 
 import zlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -150,7 +150,7 @@ class TokenEncoder(Encoder):
             )
         return cls(tokenizer, size)
 
-    def encode(self, windows: Sequence[list[int]]) -> dict[str, Tensor]:
+    def encode(self, windows: Sequence[Sized]) -> dict[str, Tensor]:
         return padded(windows, self.tokenizer["pad"])
 
 

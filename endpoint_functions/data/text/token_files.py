@@ -78,7 +78,9 @@ class Tokens(Field[TokenEncoder]):
     encoder_type = TokenEncoder
 
     def __init__(self, files: dict[str, NDArray[Any]], size: int) -> None:
-        self.names, self.arrays, self.window = list(files), list(files.values()), size
+        self.names, self.window = list(files), size
+        self.arrays = list(map(np.asarray, files.values()))  # a memmap is slow to slice
+        self._last_starts = np.array([len(tokens) - size for tokens in self.arrays])
         self.ends = np.cumsum([0, *(-(-len(tokens) // size) for tokens in self.arrays)])
 
     def __len__(self) -> int:
@@ -101,16 +103,16 @@ class Tokens(Field[TokenEncoder]):
                     )
         return {"same": {"window": self.window}, "most": {"token": largest}}
 
-    def read(self, rows: Rows, shifts: Rows | None = None) -> list[list[int]]:
+    def read(self, rows: Rows, shifts: Rows | None = None) -> list[NDArray[Any]]:
         """Each window, moved on by its shift as far as its file allows."""
-        shifts = np.zeros_like(rows) if shifts is None else shifts
-        found = []
-        for row, shift in zip(rows.tolist(), shifts.tolist(), strict=True):
-            file = np.searchsorted(self.ends, row, side="right") - 1
-            tokens, start = self.arrays[file], (row - self.ends[file]) * self.window
-            start = max(start, min(start + shift, len(tokens) - self.window))
-            found.append(tokens[start : start + self.window].tolist())
-        return found
+        files = np.searchsorted(self.ends, rows, side="right") - 1
+        starts = (rows - self.ends[files]) * self.window
+        if shifts is not None:
+            starts = np.maximum(starts, np.minimum(starts + shifts, self._last_starts[files]))
+        return [
+            self.arrays[file][start : start + self.window]
+            for file, start in zip(files.tolist(), starts.tolist(), strict=True)
+        ]
 
     @property
     def augments(self) -> bool:

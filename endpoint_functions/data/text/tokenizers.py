@@ -12,9 +12,10 @@ import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -134,7 +135,7 @@ def definition_of(agreed: Json, site_definition: str | None) -> str | None:
 
 def built_in_numbers(agreed: Json) -> Callable[[str], list[int]]:
     if agreed["kind"] != "words":
-        return lambda text: [_FIRST + byte for byte in text.encode()]
+        return lambda text: (np.frombuffer(text.encode(), np.uint8) + np.int16(_FIRST)).tolist()
     known = {word: _FIRST + place for place, word in enumerate(agreed["words"])}
     return lambda text: [known.get(word, _UNKNOWN) for word in words(text)]
 
@@ -182,14 +183,14 @@ def agree_tokenizer(total: Json, needs: Json) -> Json:
     return {"kind": "words", "vocabulary": _FIRST + len(kept), **_BUILT_IN, "words": kept}
 
 
-def padded(rows: Sequence[list[int]], pad: int) -> dict[str, Tensor]:
-    """A batch as Hugging Face models take it."""
-    lengths = torch.tensor([max(1, len(row)) for row in rows])
-    width = int(lengths.max())
-    return {
-        "input_ids": torch.tensor([row + [pad] * (width - len(row)) for row in rows]),
-        "attention_mask": (torch.arange(width) < lengths[:, None]).long(),
-    }
+def padded(rows: Sequence[Sized], pad: int) -> dict[str, Tensor]:
+    """Lists or arrays of token numbers, as the batch that Hugging Face models take."""
+    lengths = np.array([max(1, len(row)) for row in rows])
+    numbers = np.full((len(rows), lengths.max()), pad, np.int64)
+    for place, row in enumerate(rows):
+        numbers[place, : len(row)] = row
+    mask = (np.arange(numbers.shape[1]) < lengths[:, None]).astype(np.int64)
+    return {"input_ids": torch.from_numpy(numbers), "attention_mask": torch.from_numpy(mask)}
 
 
 def published(name: str, revision: str | None = None) -> Json | None:

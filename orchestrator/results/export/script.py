@@ -144,6 +144,7 @@ def _span(statement: ast.stmt) -> range:
     return range(first - 1, statement.end_lineno or first)
 
 
+@cache
 def _defined_by(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return {statement.name}
@@ -152,6 +153,7 @@ def _defined_by(statement: ast.stmt) -> set[str]:
     )
 
 
+@cache
 def _names(part: ast.AST, context: type[ast.expr_context]) -> set[str]:
     names = (node for node in ast.walk(part) if isinstance(node, ast.Name))
     return {node.id for node in names if isinstance(node.ctx, context)}

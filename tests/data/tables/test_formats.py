@@ -20,6 +20,7 @@ from endpoint_functions.data.tables import chunk
 from endpoint_functions.data.tables.arrow import cells_of
 from endpoint_functions.data.tables.cells import Cells, number
 from endpoint_functions.data.tables.chunks import chunks
+from endpoint_functions.data.tables.reader import _TEXT_KEYS, _text_key
 from endpoint_functions.data.unlabelled.openers import open_unlabelled
 from tests.data.opening import picture, read, write
 from tests.data.tables.surveys import notices, plain, table
@@ -134,6 +135,37 @@ def test_the_parser_takes_no_number_that_the_rule_reads_otherwise(seed, mark):
     np.testing.assert_array_equal(cells_of(array).numbers(mark), expected)
     alone = [cells_of(array[row : row + 1]).numbers(mark)[0] for row in range(500)]
     np.testing.assert_array_equal(alone, expected[:500])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_shortcuts_for_identifiers_and_times_give_what_the_rules_give(seed):
+    import pyarrow
+
+    draw = random.Random(seed)
+    pieces = [*"019aeE-/_ .:\né", "2024-01-02", "12345", "Jan", "10:30", "NA", "true", "T"]
+    written = [None, *("".join(draw.choices(pieces, k=draw.randrange(6))) for _ in range(3000))]
+    cells = cells_of(pyarrow.array(written))
+    assert cells.apply(_text_key, np.uint64, _TEXT_KEYS).tolist() == list(map(_text_key, written))
+    np.testing.assert_array_equal(cells.numbers("."), [number(cell, ".") for cell in written])
+
+
+def test_prepare_gets_a_column_as_written_though_its_first_word_comes_late(tmp_path, small_chunks):
+    rows = [f"{'<0.1' if n == 70 else f'0.{n}0'},{n},{n % 2}" for n in range(90)]
+    path, seen = table(tmp_path / "a.csv", "crp,age,label", rows), []
+    read(plain(path, ignore="crp", prepare=lambda frame: seen.append(frame) or frame))
+    pd.testing.assert_frame_equal(seen[0], pd.read_csv(path))
+
+
+@pytest.mark.parametrize("rows", [7, 700])
+def test_a_wide_tables_moments_are_those_of_each_column(rows, tmp_path):
+    draw = np.random.default_rng(rows)
+    values = draw.normal(draw.normal(0, 1e4, 800), 3, (rows, 800)).round(2)
+    frame = pd.DataFrame(values).add_prefix("x")
+    frame = frame.mask(draw.random(frame.shape) < (rows > 7) / 5)
+    frame.assign(label=np.arange(rows) % 2).to_csv(tmp_path / "a.csv", index=False)
+    schema = read(Data(tmp_path / "a.csv", holdout=0, missing="mean")).schema
+    np.testing.assert_allclose(schema["mean"], frame.mean(), atol=1e-5)
+    np.testing.assert_allclose(schema["std"], frame.std(ddof=0), atol=1e-5)
 
 
 def test_each_column_has_the_decimal_mark_that_it_shows(tmp_path, small_chunks):

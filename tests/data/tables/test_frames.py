@@ -58,7 +58,7 @@ def test_hospitals_files_without_headers_are_prepared_and_then_pooled(tmp_path):
     np.testing.assert_allclose(
         found.whole(1)[0][:2], [[-step, 0, 0, 1], [step, 0, 1, 0]], atol=1e-6
     )
-    assert found.names(1)[:2] == ["1", "0"]
+    assert found.names(1)[:2] == ["True", "False"]
 
 
 @pytest.mark.parametrize("options", [{}, {"group": "patient", "holdout": 0.3}])
