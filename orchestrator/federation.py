@@ -174,7 +174,7 @@ class Federation:
     @brief_errors
     def sweep(
         self,
-        model: Any,
+        model: Any = None,
         *,
         over: Mapping[str, Iterable[Any]],
         seeds: int | Iterable[int] = 1,
@@ -183,9 +183,9 @@ class Federation:
     ) -> "Sweep":
         """Train with every combination of some settings, once for each seed, and return the table.
 
-        `over` maps arguments of `train`, or fields of `Training`, to lists. `options` are the other
-        arguments of `train`. `seeds` is a number of them, or a list. With the same `out`, it goes
-        on where it was interrupted, and trains only what a longer grid adds.
+        `over` maps arguments of `train`, or fields of `Training`, to lists. `model` and `options`
+        are the other arguments of `train`. `seeds` is a number of them, or a list. With the same
+        `out`, it goes on where it was interrupted, and trains only what a longer grid adds.
         """
         from orchestrator.sweep import sweep
 
@@ -194,7 +194,8 @@ class Federation:
             del own["out"], own["resume"]
             self._config(None, given_model(own.pop("model")), **own)
 
-        return sweep(self.train, check, over, seeds, _folder(out), {"model": model, **options})
+        options |= {} if model is None else {"model": model}
+        return sweep(self.train, check, over, seeds, _folder(out), options)
 
     @staticmethod
     def running() -> dict[str, Handle]:

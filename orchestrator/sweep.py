@@ -160,14 +160,15 @@ def _grid_of(over: object, options: Json, arguments: Sequence[str]) -> dict[str,
             fix = "Put it into training=" if name in known else suggestion(str(name), known)
             raise FedspanError(f"a sweep has no setting {name!r}. {fix}")
     for name, values in over.items():
-        if name in options and name != "model":
+        if name in options:
             raise FedspanError(f"{name} is both in over and an argument. Leave one of the two out")
         is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping | set)
         values = values.tolist() if isinstance(values, np.ndarray) else values
         if not (is_list and grid.setdefault(name, list(values))):
             raise FedspanError(f"over[{name!r}] must be a list of the values to try")
-    if "rounds" not in {*over, *options}:
-        raise FedspanError("a sweep needs rounds=, as train does")
+    for name in ("model", "rounds"):
+        if name not in {*over, *options}:
+            raise FedspanError(f"a sweep needs {name}=, as train does, or a list of them in over")
     return grid
 
 

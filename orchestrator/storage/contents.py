@@ -67,9 +67,10 @@ class Results:
 
     @property
     def events(self) -> list[dict[str, Any]]:
-        """Those of each round, then those of a failure that ended the run in the next."""
+        """Those of each round, and of each failure or kill, in the round that it cut short."""
         unsaved = {"round": len(self.history) + 1, "events": ending_of(self.info)}
-        return flattened([*self.history, unsaved], "events")
+        records = [*self.info.get("resumed_after", ()), *self.history, unsaved]
+        return sorted(flattened(records, "events"), key=lambda event: event["round"])
 
     @property
     def is_pooled(self) -> bool:

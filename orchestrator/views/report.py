@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib
 
 from endpoint_functions.common.errors import FedspanError
-from orchestrator.storage.contents import Results, flattened
+from orchestrator.storage.contents import Results
 from orchestrator.support.formatting import Row, main_metric, shown_metrics
 from orchestrator.views.figures import figures_of, site_figures
 from orchestrator.views.names import key_of, site_names
@@ -40,8 +40,7 @@ def write_report(folder: Path, csv: bool = False) -> list[Path]:
 
 def _page(results: Results) -> str:
     history, summary = results.history, Summary(results)
-    earlier = flattened(results.info.get("resumed_after", ()), "events")
-    happened = sorted([*earlier, *results.events], key=lambda event: event["round"])
+    happened = results.events
     metric = main_metric(history) or "test_loss"
     metrics = [shown.metric for shown in figures_of(history, shown_metrics(history))]
     events = _grouped([event for event in happened if event["kind"] != "change"])

@@ -98,8 +98,8 @@ def test_a_resume_on_reordered_rows_is_refused_until_it_is_accepted(tmp_path):
     with pytest.raises(FedspanError, match=r"site 'a' has other samples.*accept_changes=True"):
         train(sites, "mlp", rounds=2, **options)
     run = train(sites, "mlp", rounds=2, accept_changes=True, **options)
-    assert [(event["round"], event["kind"]) for event in run.events] == [(2, "change")]
-    assert len(train(sites, "mlp", rounds=3, **options).events) == 1
+    assert [(each["round"], each["kind"]) for each in run.events] == [(2, "failure"), (2, "change")]
+    assert train(sites, "mlp", rounds=3, **options).events == run.events
 
 
 def test_changed_test_data_is_refused_too(tmp_path):

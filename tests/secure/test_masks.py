@@ -15,7 +15,7 @@ from endpoint_functions.common.keys import KeyPair
 from endpoint_functions.secure.fixed_point import from_wide, to_wide
 from endpoint_functions.secure.masks import Masks, Unmasked
 from endpoint_functions.secure.record import MaskRecord
-from orchestrator import Federation, FedspanError, Training
+from orchestrator import Federation, FedspanError, Run, Training
 from orchestrator.algorithms import LOSP
 from tests.faults import is_training, once
 from tests.helpers import blobs, small_net, train
@@ -195,8 +195,8 @@ def test_a_resumed_run_takes_the_replies_that_the_sites_remember():
     losing = True
     with pytest.raises(FedspanError, match="needs every client of every site"):
         train(members, small_net(), **options)
-    losing = False
-    assert train(members, small_net(), **options).events == []
+    losing, earlier = False, Run.load("run").events
+    assert train(members, small_net(), **options).events == earlier
     for executor in executors:
         first, second = (file for file in executor.files() if "mean/loss" in file)
         assert all(np.array_equal(first[name], second[name]) for name in first)

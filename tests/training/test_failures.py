@@ -87,7 +87,7 @@ def test_whose_a_line_is(file, said):
 
 
 @pytest.mark.slow
-def test_the_failure_that_ends_a_run_is_among_its_events_until_it_is_resumed():
+def test_the_failure_that_ends_a_run_is_among_its_events_also_after_a_resume():
     with pytest.raises(FedspanError):
         train(three_sites(), small_net, rounds=4, schedule=Sync(quorum=3), out="run")
     events = Run.load("run").events
@@ -102,7 +102,7 @@ def test_the_failure_that_ends_a_run_is_among_its_events_until_it_is_resumed():
     assert [row["message"] for row in rows] == [event["message"] for event in events]
     Path("calls").unlink()
     options = {"schedule": Sync(quorum=3), "out": "run", "resume": True}
-    assert train(three_sites(), small_net, rounds=4, **options).events == []
+    assert train(three_sites(), small_net, rounds=4, **options).events == events
 
 
 def test_a_failure_before_the_first_round_names_its_site():

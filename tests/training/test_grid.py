@@ -71,7 +71,7 @@ def test_it_goes_on_after_an_interruption_and_trains_only_what_is_new():
 def test_its_files_name_each_setting_plainly():
     over = {"model": [small_net()], "algorithm": [FedProx(mu=0.5)], "lr": np.logspace(-1.5, -1, 1)}
     with Federation([site("a", (blobs(70), blobs(9)))]) as federation:
-        found = federation.sweep(None, over=over, seeds=2, rounds=1)
+        found = federation.sweep(over=over, seeds=2, rounds=1)
     found.save("table.csv")
     found.save("table.tex")
     model = f"Sequential of {sum(own.numel() for own in small_net().parameters())} weights"
@@ -82,6 +82,11 @@ def test_its_files_name_each_setting_plainly():
     assert line.startswith(f"{model} & FedProx(mu=0.5) & 0.0316228 & global & ")
     mean, deviation = re.search(r"\.(\d+) ± \d+\.(\d+) &", line).groups()
     assert len(mean) == len(deviation)
+
+
+def test_a_sweep_needs_a_model_in_one_place_or_the_other():
+    with pytest.raises(FedspanError, match="needs model="):
+        Federation([site("a", blobs(8))]).sweep(over={"lr": [0.1]}, rounds=1)
 
 
 def test_a_rate_that_diverges_is_marked_and_the_others_go_on():
@@ -101,6 +106,7 @@ def test_a_rate_that_diverges_is_marked_and_the_others_go_on():
         ({"over": {"seed": [0, 1]}}, "Give seeds="),
         ({"over": {"lr": [0.1]}, "epochs": 2}, "Put it into training="),
         ({"over": {"rounds": [1]}}, "both in over and an argument"),
+        ({"over": {"model": ["logistic"]}}, "both in over and an argument"),
         ({"over": {"compression": [None, "int3"]}}, "int3"),
         ({"over": {"lr": [0.1, -1]}}, "lr"),
     ],
