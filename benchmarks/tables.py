@@ -7,15 +7,8 @@ and hold rows out. Its survey, fingerprint and scaling follow, and "a run" inclu
 """
 
 import argparse
-import contextlib
-import io
-import logging
 import runpy
-import statistics
-import tempfile
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,13 +16,13 @@ import pandas as pd
 import torch
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from benchmarks.common import print_table, use_one_core
+from benchmarks.common import print_table
+from benchmarks.ratios import COLUMNS, Work, measured, scratch, site
 from endpoint_functions.data.loading import forget, opened
 from endpoint_functions.data.text.encoders import hashed_words
 from endpoint_functions.objectives import as_objective
-from orchestrator import Data, Federation, Site, Training
+from orchestrator import Data, Federation, Training
 
-Work = Callable[[], object]
 Row = tuple[str, Work, Work]
 random = np.random.default_rng(0)
 
@@ -130,39 +123,23 @@ def texts(count: int) -> Iterator[Row]:
     )
 
 
-def seconds(work: Work) -> float:
-    started = time.process_time()
-    work()
-    return time.process_time() - started
-
-
-def measured(name: str, ours: Work, theirs: Work) -> list[str]:
-    pairs = [(seconds(ours), seconds(theirs)) for _ in range(3)]
-    own, other = map(statistics.median, zip(*pairs, strict=True))
-    return [name, f"{own:.2f}", f"{other:.2f}", f"{own / other:.1f}"]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=150_000)
     parser.add_argument("--only", default="")
     options = parser.parse_args()
-    use_one_core()
-    torch.set_num_threads(1)
-    logging.disable()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.chdir(folder),
-        contextlib.redirect_stderr(io.StringIO()),
-        ThreadPoolExecutor(1) as here,  # so that the site's time counts
-    ):
+    with scratch():
         frame = clinical(options.rows)
         frame.to_csv("gaps.csv", index=False)
-        data = Data(f"{folder}/gaps.csv", missing="mean")
-        with Federation([Site("a", data, executor=here, workspace=f"{folder}/work")]) as federation:
+        with Federation([site("a", Data("gaps.csv", missing="mean"))]) as federation:
             groups = formats(frame), calls(frame, federation), texts(options.rows // 15)
-            rows = [measured(*row) for group in groups for row in group if options.only in row[0]]
-    print_table(["Work", "fedspan", "The obvious way", "Times"], rows)
+            rows = [
+                [name, *measured(*ways)]
+                for group in groups
+                for name, *ways in group
+                if options.only in name
+            ]
+    print_table(["Work", *COLUMNS], rows)
 
 
 if __name__ == "__main__":
