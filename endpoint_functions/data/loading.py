@@ -26,7 +26,7 @@ from endpoint_functions.data.named import lookup as named
 from endpoint_functions.data.preprocessor import Json, Preprocessor
 from endpoint_functions.data.samples import Rows, Sampler, Samples
 from endpoint_functions.data.sources.fields import RawData
-from endpoint_functions.data.sources.fingerprint import fingerprint
+from endpoint_functions.data.sources.fingerprint import fingerprint, with_holdout
 from endpoint_functions.data.sources.names import normalize_name
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.splits.holdout import Mask, Parts, set_aside
@@ -77,7 +77,8 @@ class OpenedSource:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self._raws)
+        by = [""] if self._recipe.group else self.train.keyed_by  # a group's own name is no matter
+        return with_holdout(fingerprint(self._raws), by, self._held)
 
     def _set_aside(self, keys: Callable[[], Keys]) -> None:
         """Folds and validation are taken after any split, so they change no client's samples."""
@@ -85,6 +86,7 @@ class OpenedSource:
         holdout = recipe.holdout if self.test is raw and not (raw.whole or recipe.fold) else 0
         is_named = isinstance(recipe.source, str) and named.knows(recipe.source)
         held, self._in_validation = set_aside(raw, recipe, holdout, keys, is_fixed=is_named)
+        self._held = held if held.any() else self._in_validation
         self._in_fold = held if recipe.fold else None
         every_row = np.arange(len(raw))
         if recipe.fold:
@@ -172,6 +174,7 @@ def _read(data: Data, objective: Objective) -> tuple[RawData, RawData | None, li
     grouping = grouping_of(data)
     request = Request(recipe.source, recipe.root, objective.target, recipe.options, grouping)
     request.rules, request.wants_row_keys = recipe.rules, _wants_keys(recipe)
+    request.needs_one_row_each = not recipe.group and recipe.rules > 1  # stored runs go on
     # Each worker calls the user's functions for itself, and all must get the same samples.
     with seeded_everywhere(recipe.seed) if recipe.calls_code else nullcontext():
         train, test = readers.read(request)

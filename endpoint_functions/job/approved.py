@@ -191,7 +191,7 @@ class ApprovedStudy:
             found = opened(setup.clients[0], setup.objective).fingerprint
         except FedspanError as error:
             raise RefusalError(DATA_CHANGED) from error
-        if found != self.fingerprint:
+        if self.fingerprint not in (found, found.partition("/")[0]):
             raise RefusalError(DATA_CHANGED)
 
     def read_site(self, asked: Json) -> SiteSetup:

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 from functools import lru_cache
 
+from endpoint_functions.data.sources.fingerprint import NOTHING
 from endpoint_functions.job.parts import SiteSetup
 from endpoint_functions.privacy.accountant import Accountant
 from endpoint_functions.privacy.ledger import Ledger, create_ledger
@@ -35,5 +36,10 @@ def accountant_for(workspace: Workspace, site: SiteSetup, task: Task) -> Account
 
 def keyed(fingerprint: str, secret: bytes) -> str:
     """With a plain hash, whoever knew all the other samples could try guesses at the last."""
-    version, _, _ = fingerprint.partition(":")
-    return f"{version}:{hmac.digest(secret, fingerprint.encode(), hashlib.sha256).hex()[:16]}"
+
+    def hidden(part: str) -> str:
+        return hmac.digest(secret, part.encode(), hashlib.sha256).hex()[:16]
+
+    samples, by, held = fingerprint.split("/")
+    version, _, _ = samples.partition(":")
+    return f"{version}:{hidden(samples)}/{by}/{held if held == NOTHING else hidden(held)}"

@@ -13,7 +13,7 @@ from endpoint_functions.wire.messages import Json
 
 SCHEMA_ATTRIBUTE = "_fedspan_schema"
 _RECORD_ATTRIBUTE = "_fedspan_origin"
-_OBJECTIVE_ATTRIBUTE = "_fedspan_objective"
+_UNPICKLED = {"objective": "_fedspan_objective", "fingerprints": "_fedspan_fingerprints"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Origin:
     by_name: bool = False  # it is unchanged, so a site can build it from `model`
     rules: int = 1  # by which its run held rows out. A model that 0.2 pickled does not say
     objective: Objective | None = None  # known only in the process that trained it
+    fingerprints: Json | None = None  # of its run's data, which a pickle of it should not tell of
 
     @property
     def named(self) -> Model | None:
@@ -40,16 +41,16 @@ class Origin:
         return Model(self.model["name"], self.model["pretrained"], **self.model["options"])
 
     def attach(self, module: nn.Module) -> None:
-        record = {k: v for k, v in vars(self).items() if k not in ("schema", "objective")}
+        record = {k: v for k, v in vars(self).items() if k not in ("schema", *_UNPICKLED)}
         attributes = vars(module)
         attributes[SCHEMA_ATTRIBUTE], attributes[_RECORD_ATTRIBUTE] = self.schema, record
-        attributes[_OBJECTIVE_ATTRIBUTE] = _NeverPickled(self.objective)
+        attributes |= {own: _NeverPickled(getattr(self, n)) for n, own in _UNPICKLED.items()}
 
 
 class _NeverPickled:
     """Shared by copies, and None in a pickle: a user's objective may be one that has no pickle."""
 
-    def __init__(self, value: Objective | None) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
 
     def __deepcopy__(self, memo: object) -> "_NeverPickled":
@@ -64,9 +65,9 @@ def origin_of(model: object) -> Origin | None:
     for module in model.modules() if isinstance(model, nn.Module) else ():
         attributes = vars(module)
         if attributes.get(SCHEMA_ATTRIBUTE):
-            held = attributes.get(_OBJECTIVE_ATTRIBUTE)
+            held = {n: getattr(attributes.get(own), "value", None) for n, own in _UNPICKLED.items()}
             record = attributes.get(_RECORD_ATTRIBUTE, {})
-            return Origin(attributes[SCHEMA_ATTRIBUTE], **record, objective=held and held.value)
+            return Origin(attributes[SCHEMA_ATTRIBUTE], **record, **held)
     return None
 
 

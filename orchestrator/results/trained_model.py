@@ -50,6 +50,7 @@ def trained_model(
         widths=widths_of(model),
         rules=stored_rules(info),
         objective=objective,
+        fingerprints=info.get("fingerprints"),
     )
     origin.attach(model)
     return model.eval()

@@ -26,7 +26,8 @@ class Survey(ReplyModel, frozen=True):
     guesses: list[str]
     validation: list[Samples] = Field(default_factory=list)
     fingerprints: dict[
-        Annotated[str, Field(pattern=r"^\d{1,9}$")], Annotated[str, Field(pattern=r"^\w+:\w{16}$")]
+        Annotated[str, Field(pattern=r"^\d{1,9}$")],
+        Annotated[str, Field(pattern=r"^\w+:\w{16}(/\w{1,16}/\w{1,16})?$")],
     ] = Field(default_factory=dict)
     """Of each source, by the position of the first client that reads it."""
 

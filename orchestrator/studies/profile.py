@@ -63,7 +63,6 @@ def profile_of(
         **{part: [sizes[part].patients] for part in PARTS},
         "summary": summary,
         "labels": [],  # less those of the description, they would give the held-out ones
-        "fingerprints": {"0": f"approved:{name}"},
     }
     notices: list[str] = []
     limit = SmallCells(least, notices.append, warnings.extend)

@@ -1,7 +1,7 @@
 """Reading a site's data as a study would, for its operator to see before approving."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from endpoint_functions.data import Data, loading
 from endpoint_functions.data.description import recipe_of
 from endpoint_functions.data.loading import OpenedSource
 from endpoint_functions.data.sources.fields import RawData
+from endpoint_functions.data.sources.fingerprint import NOTHING
 from endpoint_functions.data.splits.keys import mixed, name_keys, sample_keys
 from endpoint_functions.data.tables.columns import Columns
 from endpoint_functions.data.targets.encoders import ClassEncoder
@@ -65,18 +66,28 @@ def tried(folder: Path, approval: Approval, site: StudySite) -> Trial:
         profile, warnings = profile_of(approved, data, objective)
         known = approvals.all_approvals(folder)
         changed, moved = None, any(not o.profile or o.patients == approval.patients for o in known)
-        is_new = True
-        for place, (earlier, their_keys) in enumerate(_earlier(folder, approval)):
-            count = _changed(their_keys, keys)
+        is_new, name, before = True, profile.id, list(_earlier(folder, approval))
+        for place, (earlier, their_keys) in enumerate(before):
+            is_comparable = earlier.columns == profile.columns
+            count = (
+                _changed(their_keys, keys) if is_comparable else abs(len(their_keys) - len(keys))
+            )
             if not place:
-                changed = count
-                moved = earlier.reading != profile.reading or _have_moved(their_keys, keys)
+                changed, has_groups = count, "group" in site.data
+                moved = earlier.reading != profile.reading or _may_move(
+                    their_keys, keys, has_groups
+                )
             if count < study.min_samples and _is_alike(earlier, profile):
                 profile, changed, is_new = earlier, count, False
                 break
+        if is_new and 0 < (changed or 0) < study.min_samples:
+            _refuse_other_columns(before[0][0], profile, study.min_samples)
+        holdout = _same_holdout(before, keys, study.min_count) or name
+        if is_new or holdout != _holdout_of(profile):
+            profile = _named(profile, name, holdout)
         _refuse_unfit(approved, source, profile, keys)
         findings = Findings(profile, is_new, changed, moved, warnings)
-        return Trial(source.fingerprint, profile, keys if is_new else None, findings)
+        return Trial(source.fingerprint, profile, keys if profile.id == name else None, findings)
     except Exception as error:
         why = error if isinstance(error, FedspanError) else sentence_of(error)
         raise FedspanError(
@@ -91,6 +102,36 @@ def _is_alike(earlier: Profile, fresh: Profile) -> bool:
         return profile.reading, profile.columns, profile.min_count
 
     return made_for(earlier) == made_for(fresh)
+
+
+def _refuse_other_columns(earlier: Profile, fresh: Profile, enough: int) -> None:
+    if earlier.reading == fresh.reading and earlier.columns != fresh.columns:
+        raise FedspanError(
+            "it has other columns than last time, and only a few patients more or fewer, whom the "
+            "two descriptions would give away. Keep either the columns or the patients as they "
+            f"were, until {enough} have come or gone"
+        )
+
+
+def _same_holdout(before: Sequence[tuple[Profile, Keys]], keys: Keys, few: int) -> str | None:
+    """The name of an earlier one, if its patients are known again and few have changed sides."""
+    for profile, own in before:
+        if 2 * len(_only_in(own, keys)) <= len(own) and _crossed(own, keys) < few:
+            return _holdout_of(profile)
+    return None
+
+
+def _holdout_of(profile: Profile) -> str:
+    fingerprint: str = profile.answers["survey"]["fingerprints"]["0"]
+    return fingerprint.removeprefix("approved:").split("/")[:2][-1]
+
+
+def _named(profile: Profile, name: str, holdout: str) -> Profile:
+    """Random names stand for the parts of a fingerprint."""
+    held = holdout if profile.samples_in("test") or profile.samples_in("validation") else NOTHING
+    fingerprints = {"0": f"approved:{name}/{holdout}/{held}"}
+    survey = profile.answers["survey"] | {"fingerprints": fingerprints}
+    return profile.model_copy(update={"id": name, "answers": profile.answers | {"survey": survey}})
 
 
 def _refuse_unfit(
@@ -166,9 +207,25 @@ def _changed(before: Keys, after: Keys) -> int:
     return int(max(gained[gained > 0].sum(), -gained[gained < 0].sum()))
 
 
-def _have_moved(before: Keys, after: Keys) -> bool:
+def _crossed(before: Keys, after: Keys) -> int:
+
     def only(keys: Keys, trains: bool) -> NDArray[np.uint64]:
         is_own = (keys[:, 2] == 0) == trains
         return np.setdiff1d(keys[is_own, 0], keys[~is_own, 0])
 
-    return any(np.isin(only(before, side), only(after, not side)).any() for side in (True, False))
+    return sum(np.isin(only(before, side), only(after, not side)).sum() for side in (True, False))
+
+
+def _may_move(before: Keys, after: Keys, has_groups: bool) -> bool:
+    """One who is gone from a side may be one who is new on the other, with another value or column.
+
+    Groups are known by their names, unless most of those were made anew.
+    """
+    gone, new = _only_in(before, after), _only_in(after, before)
+    are_unknown = not has_groups or 2 * len(gone) > len(before)
+    may_be_one = np.isin(gone[:, 2] == 0, new[:, 2] != 0).any()
+    return bool(_crossed(before, after) or (are_unknown and may_be_one))
+
+
+def _only_in(keys: Keys, others: Keys) -> Keys:
+    return keys[~np.isin(keys[:, 0], others[:, 0])]

@@ -4,15 +4,16 @@ Any difference is refused, unless the user passes `accept_changes`. It is then r
 differences are refused even so, because the checkpoint would mean nothing after them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from endpoint_functions.common.errors import FedspanError
-from endpoint_functions.data.sources.fingerprint import differ
+from endpoint_functions.data.sources.fingerprint import differ, is_redrawn
 from endpoint_functions.wire.messages import Json
 from endpoint_functions.wire.roles import TensorRoles
 from orchestrator.algorithms import Algorithm
+from orchestrator.session.roster import SiteSession
 from orchestrator.storage.state import State
 
 _FIXED = ("algorithm", "compression", "privacy", "secure_sum", "seed", "tensors")
@@ -69,6 +70,21 @@ def changed_data(saved: Fingerprints, now: Fingerprints) -> list[Change]:
         for place, sources in now.items()
         if any(differ(old, sources.get(n, old)) for n, old in saved.get(place, {}).items())
     ]
+
+
+def refuse_redrawn(then: Fingerprints | None, sites: Iterable[SiteSession], fix: str) -> None:
+    """`then` is what the model's run knew of its data."""
+    for site in sites:
+        known = {} if site.spec.role == "test" else (then or {}).get(site.label, {})
+        now = site.survey.fingerprints if site.survey else {}
+        if any(is_redrawn(known[n], now[n]) for n in known.keys() & now):
+            raise FedspanError(
+                f"{site.label} holds out other rows than when this model was trained, so the "
+                "model would be tested on its training rows. A table's rows change sides if a "
+                "column is added, renamed or rewritten, even an ignored one, unless "
+                "Data(group=...) names the patient. Train anew, or at an open site put the "
+                f"columns, group and holdout back. If these are other patients, {fix}"
+            )
 
 
 def refuse(changes: Sequence[Change], *, accepted: bool) -> None:

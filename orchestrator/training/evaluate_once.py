@@ -9,10 +9,12 @@ from endpoint_functions.objectives import Objective
 from endpoint_functions.objectives.base import prepared
 from endpoint_functions.wire.messages import Assignment, Json, Task
 from orchestrator.results.model_building import make_job
+from orchestrator.results.origin import origin_of
 from orchestrator.schedules.base import TWELVE_HOURS
 from orchestrator.session.roster import SiteSession
 from orchestrator.session.session import Session
 from orchestrator.support.progress import log
+from orchestrator.training.changes import refuse_redrawn
 from orchestrator.training.evaluation import CPU, DROWNED, is_noised, pool_counts
 from orchestrator.training.setup import install_job, schema_to_evaluate, send_surveys, store_weights
 from orchestrator.transport.site_errors import failure_of
@@ -65,6 +67,8 @@ def _installed(session: Session, model: Any, objective: Objective, on: str, suff
     if not holders:
         raise FedspanError(_IF_NONE[on])
     schema = schema_to_evaluate(session, objective, model)
+    if (origin := origin_of(model)) and on != "all":
+        refuse_redrawn(origin.fingerprints, holders, "pass on='all'")
     job = make_job(model, schema, objective)
     weights, frozen = store_weights(job, session.store, suffix)
     install_job(session, holders, job, frozen, objective)

@@ -22,6 +22,7 @@ from endpoint_functions.wire.roles import TensorRoles
 from endpoint_functions.wire.tensors import Tensors
 from orchestrator.results.frozen_base import all_frozen, stored_facts, with_base_by_name
 from orchestrator.results.model_building import make_job
+from orchestrator.results.origin import origin_of
 from orchestrator.results.stored_objective import objective_facts
 from orchestrator.schedules.base import Schedule
 from orchestrator.session.exchange import AbsentError, Exchange, OfflineError
@@ -33,6 +34,7 @@ from orchestrator.storage.state import State
 from orchestrator.support.formatting import size
 from orchestrator.support.progress import log
 from orchestrator.training import pooling
+from orchestrator.training.changes import refuse_redrawn
 from orchestrator.training.config import RunConfig
 from orchestrator.training.privacy import suited_job
 from orchestrator.training.resuming import resume
@@ -138,6 +140,8 @@ def prepare(
     if folder.state:
         resume(config, session, folder, job.roles, found)
     else:
+        if (origin := origin_of(config.model)) and not config.test:
+            refuse_redrawn(origin.fingerprints, session.sites, "give the site another name")
         folder.update_info(**found)
     state = folder.state or State(*store_weights(job, folder.store))
     install_job(session, session.sites, job, state.frozen, objective)

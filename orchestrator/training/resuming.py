@@ -6,7 +6,14 @@ from orchestrator.session.placement import stored_sites
 from orchestrator.session.session import Session
 from orchestrator.storage.folder import RunFolder
 from orchestrator.support.progress import log
-from orchestrator.training.changes import Change, adjusted, changed_data, changed_settings, refuse
+from orchestrator.training.changes import (
+    Change,
+    adjusted,
+    changed_data,
+    changed_settings,
+    refuse,
+    refuse_redrawn,
+)
 from orchestrator.training.config import RunConfig
 
 
@@ -29,6 +36,8 @@ def resume(
         *changed_data(known_data, found["fingerprints"]),
         *_changed_clients(stored_sites(info), found["sites"]),
     ]
+    if not config.test:
+        refuse_redrawn(known_data, session.sites, "give the site another name")
     refuse(changes, accepted=config.accept_changes)
     recorded: list[Json] = list(info.get("changes", ()))
     if changes:

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import soundfile
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data import Dataset, TensorDataset, random_split
 from endpoint_functions import data
 from endpoint_functions.data.loading import opened
 from endpoint_functions.objectives import as_objective
-from orchestrator import Data, FedspanError, Site
+from orchestrator import Data, Federation, FedspanError, Run, Site
 from tests.helpers import assert_same_bits, blobs, site, small_net, train
 
 VALUES = np.random.RandomState(0).randn(60, 4).round(3)
@@ -139,3 +140,41 @@ def test_a_function_that_draws_at_random_gives_one_client_the_same_at_every_call
 def test_worker_processes_agree_on_such_a_function():
     run = train([Site("a", Data(unseeded).split(4), workers=2)], small_net(), rounds=2)
     assert (run.events, run.history[1]["clients"]) == ([], 4)
+
+
+def exported(rows=300, **columns):
+    random = np.random.RandomState(0)
+    frame = pd.DataFrame(random.randn(400, 2).round(3), columns=["p", "q"])
+    frame = frame.assign(label=frame.p > 0, stamp=1, who=frame.index)[:rows]
+    frame.assign(**columns).to_csv("t.csv", index=False)
+    ignore = sorted({"stamp", *columns})
+    return lambda **options: [site("a", Data("t.csv", **{"ignore": [*ignore, "who"]} | options))]
+
+
+@pytest.mark.parametrize(
+    ("export", "options"),
+    [
+        ({"note": "new", "rows": 400}, {}),
+        ({"stamp": 2}, {}),
+        ({}, {"holdout": 0.3}),
+        ({"rows": 400}, {"group": "who", "ignore": "stamp"}),
+    ],
+)
+def test_a_model_is_never_tested_on_its_training_rows_once_others_are_held_out(export, options):
+    train(exported()(), "logistic", out="run")
+    run, sites = Run.load("run"), exported(**export)(**options)
+    for ask in (
+        lambda: Federation(sites).evaluate(run),
+        lambda: train(sites, run),
+        lambda: train(sites, "logistic", rounds=2, out="run", resume=True, accept_changes=True),
+    ):
+        with pytest.raises(FedspanError, match="site 'a' holds out other rows"):
+            ask()
+    assert Federation(sites).evaluate(run, on="all")["test_samples"] == export.get("rows", 300)
+
+
+def test_more_rows_keep_the_holdout_and_so_do_other_columns_beside_a_group():
+    for options, export in [({}, {}), ({"group": "who", "ignore": "stamp"}, {"stamp": 2})]:
+        run = train(exported()(**options), "logistic")
+        found = Federation(exported(400, **export)(**options)).evaluate(run)
+        assert found["test_samples"] > run.history[-1]["test_samples"]

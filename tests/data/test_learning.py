@@ -109,7 +109,7 @@ def test_multilabel_from_images_with_a_csv_of_findings(tmp_path):
 
 
 def test_multilabel_with_a_torchvision_model(tmp_path):
-    data = Data(samples.findings(tmp_path, 200), holdout=0.3)
+    data = Data(samples.findings(tmp_path, 200), group="patient", holdout=0.3)
     small = Model("mobilenet_v2", inverted_residual_setting=[[1, 8, 1, 2]])
     arguments = small, "auroc", "multilabel"
     assert_gains_like_pooled(data, "iid", 0.5, 0.45, *arguments, epochs=2, batch_size=12, lr=0.1)

@@ -6,6 +6,7 @@ import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from endpoint_functions.locked import anchor, approvals, proof
@@ -192,6 +193,49 @@ def test_where_other_rows_are_held_out_both_accounts_bear_what_was_spent(clinic)
     assert epsilons(clinic.folder).keys() == {"data"}
     agree_on([clinic], PRIVATE.replace("3", "4"), 'label = "disease", fold = 1')
     assert epsilons(clinic.folder) == pytest.approx({"data": 3, "held out": 3}, abs=0.01)
+
+
+def with_column(clinic, name, cell):
+    pd.read_csv(clinic.data).assign(**{name: cell}).to_csv(clinic.data, index=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("column", ["stamp", "weight", "chol"])
+def test_a_column_that_draws_the_holdout_anew_needs_approval_and_joins_the_accounts(clinic, column):
+    with_column(clinic, "stamp", 1)
+    agree_on([clinic], PRIVATE, 'label = "disease", ignore = ["stamp"]')
+    run = private_run()
+    with_column(clinic, column, lambda own: own.chol / 10)
+    with Federation.from_study("heart.study") as federation:
+        with pytest.raises(FedspanError, match="data has changed since it approved"):
+            federation.evaluate(run)
+        clinic.approve()
+        assert epsilons(clinic.folder) == pytest.approx({"data": 3, "held out": 3}, abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_run_is_not_evaluated_while_its_site_holds_out_other_rows(clinic):
+    with_column(clinic, "stamp", 1)
+    agree_on([clinic], data='label = "disease", ignore = ["stamp"]')
+    run = locked_run(rounds=1)
+    with Federation.from_study("heart.study") as federation:
+        described = federation.describe().rows
+        add_rows(clinic, "61,413,none,1,1")
+        clinic.approve()
+        assert federation.evaluate(run)["test_samples"]
+        with_column(clinic, "stamp", 2)
+        clinic.approve()
+        assert federation.describe().rows == described
+        with pytest.raises(FedspanError, match="holds out other rows"):
+            federation.evaluate(run)
+
+
+def test_a_new_column_and_one_admission_give_no_second_description(clinic):
+    agree_on([clinic])
+    add_rows(clinic, "61,413,none,1")
+    with_column(clinic, "weight", 70)
+    with pytest.raises(FedspanError, match="other columns than last time, and only a few"):
+        clinic.approve()
 
 
 def test_a_private_study_is_the_only_one_on_its_patients(clinic):

@@ -40,7 +40,7 @@ def change(run, model):
 
 def patients(path="visits.csv", people=40):
     generator = torch.Generator().manual_seed(0)
-    lines = ["patient,x,y,ill"]
+    lines = ["family,x,y,ill"]
     for person in range(people):
         for x, y in torch.randn(1 + person % 3, 2, generator=generator).tolist():
             lines.append(f"p{person},{x:.3f},{y + 50:.3f},{int(x > 0)}")
@@ -58,7 +58,7 @@ def test_each_sample_is_clipped_also_where_clients_would_step_together():
 
 def test_a_patients_rows_are_clipped_together():
     rows, model = patients(), nn.Linear(2, 2)
-    data = Data("visits.csv", label="ill", group="patient", holdout=0, normalize=False)
+    data = Data("visits.csv", label="ill", group="family", holdout=0, normalize=False)
     privacy = Privacy(noise=FAINT, clip=0.3, unit="group")
     run = train([site("a", data)], model, training=WHOLE, privacy=privacy)
     total = 0
@@ -231,8 +231,8 @@ def test_a_run_cannot_gain_lose_or_change_its_kind_of_privacy(before, after):
 
 def test_scaling_comes_from_held_out_rows_and_no_class_is_counted(caplog):
     patients()
-    write("test.csv", "patient,x,y,ill\n" + "".join(f"q,{n},7,{n % 2}\n" for n in range(1, 10)))
-    options = {"label": "ill", "ignore": ["patient"]}
+    write("test.csv", "family,x,y,ill\n" + "".join(f"q,{n},7,{n % 2}\n" for n in range(1, 10)))
+    options = {"label": "ill", "ignore": ["family"]}
     data = Data("visits.csv", test="test.csv", **options)
     run = train([site("a", data)], "logistic", privacy=Privacy(3))
     assert run.schema["mean"] == [5, 7] and run.clients[0]["labels"] == {}
@@ -249,7 +249,7 @@ def test_a_declared_scale_is_used_and_nothing_is_measured_for_it(caplog):
     patients()
 
     def federation(scale):
-        data = Data("visits.csv", label="ill", ignore=["patient"], holdout=0, scale=scale)
+        data = Data("visits.csv", label="ill", ignore=["family"], holdout=0, scale=scale)
         return Federation([site("a", data), site("b", data)])
 
     known = federation({"X": [0, 1], "y": (50, 2)})

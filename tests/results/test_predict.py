@@ -194,7 +194,7 @@ def test_regression_is_in_the_targets_own_units():
 
 
 def test_tags():
-    data = Data(samples.findings("a", 90), test=samples.findings("b", 30), ignore="patient")
+    data = Data(samples.findings("a", 90), test=samples.findings("b", 30), group="patient")
     run, record = trained(data, objective="multilabel", training=Training(lr=0.01), rounds=1)
     guessed = [set(row["prediction"]) for row in run.predict(Data("b/findings.csv"))]
     actual = [set(row["findings"].split("|")) - {""} for row in read_rows("b/findings.csv")]

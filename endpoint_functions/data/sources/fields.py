@@ -112,6 +112,7 @@ class RawData:
     )  # for groups and natural clients
     paths: Sequence[str] | None = None  # what a mapping file calls each sample
     row_keys: NDArray[np.uint64] | None = None  # of a table, if the request wants them
+    keyed_by: Sequence[str] = ()  # the columns that those are a hash of
 
     whole: ClassVar[bool] = False  # nothing is held out
 

@@ -2,6 +2,10 @@
 
 Each client's rows and batches follow from their order, and in a stored run of 0.2 so do the rows
 that are held out.
+
+A whole fingerprint is VERSION:SAMPLES/BY/HELD. BY stands for the columns whose hash decides a row's
+side, and HELD for the rows that are held out. Either is `NOTHING` where there are none, and a
+stored one may lack both.
 """
 
 import dataclasses
@@ -12,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from endpoint_functions.data.custom.dataset import UserDataset
@@ -22,6 +27,7 @@ from endpoint_functions.wire.tensors import raw_bytes
 
 VERSION = "1"
 """Raise it when the same data would give another hash. Only those of one version are compared."""
+NOTHING = "0"
 SAMPLED_BYTES = 4 << 20
 SAMPLED_FILES, FILE_BYTES = 64, 1 << 16
 SAMPLED_ITEMS = 32
@@ -38,8 +44,24 @@ def fingerprint(sources: Iterable[RawData]) -> str:
     return f"{VERSION}:{hashed.hexdigest()[:16]}"
 
 
+def with_holdout(samples: str, by: Sequence[str], held: NDArray[np.bool_]) -> str:
+    parts = sorted(by), held if held.any() else ()
+    return "/".join([samples, *(f"{key_of(own):016x}" if len(own) else NOTHING for own in parts)])
+
+
 def differ(one: str, other: str) -> bool:
-    return one != other and one.partition(":")[0] == other.partition(":")[0]
+    """In their samples, or in those that are held out."""
+    pairs = zip(one.split("/")[::2], other.split("/")[::2], strict=False)
+    return one.partition(":")[0] == other.partition(":")[0] and any(a != b for a, b in pairs)
+
+
+def is_redrawn(then: str, now: str) -> bool:
+    """Whether rows that were trained on are now held out, also if others have come or gone."""
+    if "/" not in then or "/" not in now:
+        return False
+    (samples, by, held), (samples_now, by_now, held_now) = then.split("/"), now.split("/")
+    by_others = by != by_now and NOTHING not in (by, by_now)
+    return held_now not in (held, NOTHING) and (samples == samples_now or by_others)
 
 
 def key_of(value: object) -> int:

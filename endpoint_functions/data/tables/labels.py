@@ -31,7 +31,7 @@ from endpoint_functions.data.targets.soft_labels import (
 )
 from endpoint_functions.data.targets.survival import BAD_EVENT, BAD_TIME, Survival, bad_times
 
-_TAG_COLUMNS = ("label", "labels", "target", "tags", "findings", "finding_labels")
+TAG_COLUMNS = ("label", "labels", "target", "tags", "findings", "finding_labels")
 _PROBABILITY = re.compile(r"[01]|0?[.,][0-9]+")
 _UNLABELLED = "the label is missing. Fill it in, or remove the row."
 
@@ -48,7 +48,7 @@ class TableLabels:
         if len(set(named)) < len(named):
             raise FedspanError(f"one column is named twice among {named}. Name each once.")
         tagged = [
-            name for name in _TAG_COLUMNS if name in first.columns and request.target == "tags"
+            name for name in TAG_COLUMNS if name in first.columns and request.target == "tags"
         ]
         self.columns = named or tagged[:1] or [label_column(first, request, taken)]
         cells = first.column(self.columns[0])

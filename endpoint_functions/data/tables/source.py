@@ -11,6 +11,7 @@ from endpoint_functions.data.sources.files import entries, own_splits, suffix
 from endpoint_functions.data.sources.formats import TABLES, refuse_yolo
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.chunks import Table
+from endpoint_functions.data.tables.identifiers import with_one_row_each
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.reader import read_columns
 
@@ -39,7 +40,7 @@ def read_image_folder(request: Request) -> TrainTest:
 
 def read_table(path: Path, request: Request, among_images: bool = False) -> RawData:
     table = Table(path, request)
-    stream = iter(table)
+    stream = with_one_row_each(table, request)
     first = next(stream)
     taken = [*first.listed("ignore", request), *request.grouping]
     images = image_column(first, request, search=among_images and request.rules > 1)
@@ -49,6 +50,8 @@ def read_table(path: Path, request: Request, among_images: bool = False) -> RawD
                 f"no column of {path.name} names the images beside it, so the table's own columns "
                 "are learned from. If the images lie elsewhere, give Data(images=...)"
             )
-        return read_columns(table, first, chain([first], stream), taken)
+        raw = read_columns(table, first, chain([first], stream), taken)
+        raw.keyed_by = list(first.columns) if request.wants_row_keys else ()
+        return raw
     labels = TableLabels(first, request, [*taken, images], all_flags=True)
     return read_listed(chain([first], stream), images, labels, request)

@@ -19,7 +19,7 @@ from tests.helpers import blobs, site, small_net, train
 
 def write(path, rows):
     lines = [f"{row},{row * 7 % 11},{1000 + row // 4},{row % 3}" for row in rows]
-    path.write_text("\n".join(["number,dose,patient,label", *lines]))
+    path.write_text("\n".join(["number,dose,family,label", *lines]))
     return str(path)
 
 
@@ -30,7 +30,7 @@ def parts(source, rows=None):
     return [set(part.tolist() if rows is None else np.array(rows)[part]) for part in found]
 
 
-@pytest.mark.parametrize("group", [None, "patient"])
+@pytest.mark.parametrize("group", [None, "family"])
 def test_validation_comes_out_of_training_and_moves_no_test_row(group, tmp_path):
     path = write(tmp_path / "t.csv", range(4000))
     plain, with_validation = Data(path, group=group), Data(path, group=group, validation=0.2)
@@ -43,7 +43,7 @@ def test_validation_comes_out_of_training_and_moves_no_test_row(group, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", [None, "patient"])
+@pytest.mark.parametrize("group", [None, "family"])
 def test_folds_share_out_the_rows_and_adding_rows_moves_none(group, tmp_path):
     def folds(rows, seed=0):
         whole = Data(write(tmp_path / "t.csv", rows), group=group, validation=0.1)
@@ -81,7 +81,7 @@ def saved_as(kind, folder, people):
         return {"source": folder / "a.jsonl", "text": "text"}, people
     return {
         "source": write(folder / "a.csv", people),
-        "group": (kind == "groups" and "patient") or None,
+        "group": (kind == "groups" and "family") or None,
     }, people
 
 
@@ -151,10 +151,10 @@ def test_rows_that_differ_little_fall_into_the_folds_as_if_by_chance(tmp_path):
 
 def test_too_few_groups_to_hold_any_out_are_named(tmp_path, caplog):
     path = write(tmp_path / "t.csv", range(40, 52))
-    train([site("a", Data(path, group="patient", holdout=0.05))], "logistic")
-    assert "so few values of 'patient' that none is held out" in caplog.text
-    with pytest.raises(FedspanError, match="so few values of 'patient' that all are held out"):
-        parts(Data(path, group="patient", holdout=0.9999))
+    train([site("a", Data(path, group="family", holdout=0.05))], "logistic")
+    assert "so few values of 'family' that none is held out" in caplog.text
+    with pytest.raises(FedspanError, match="so few values of 'family' that all are held out"):
+        parts(Data(path, group="family", holdout=0.9999))
 
 
 def test_a_model_of_0_2_is_measured_and_trained_on_the_rows_that_it_had(tmp_path):
@@ -163,6 +163,8 @@ def test_a_model_of_0_2_is_measured_and_trained_on_the_rows_that_it_had(tmp_path
     new = train([site("a", own)], "logistic", out=tmp_path / "run")
     info = json.loads((tmp_path / "run/run.json").read_text())
     del info["rules"], info["reading"]
+    for own_data in info["fingerprints"].values():
+        own_data["0"] = own_data["0"].partition("/")[0]
     (tmp_path / "run/run.json").write_text(json.dumps(info | {"format": 2}))
     old = Run.load(tmp_path / "run")
     with Federation([site("a", own)]) as federation:

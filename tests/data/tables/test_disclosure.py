@@ -20,9 +20,9 @@ def leaks(sent):
 @pytest.mark.parametrize("people", [12, 60, 300])
 def test_names_stay_however_many_visits_a_person_has(tmp_path, people, visits):
     rows = [f"Secret {i % people},{i % 7},{i % 2}" for i in range(people * visits)]
-    path = table(tmp_path / "a.csv", "patient,x,label", rows)
+    path = table(tmp_path / "a.csv", "name,x,label", rows)
     assert not leaks(report(path))
-    assert "'patient' stays" in notices(path)
+    assert "'name' stays" in notices(path)
     assert "categorical=" in notices(path)
     assert read(plain(path)).whole()[0].tolist() == [[i % 7] for i in range(len(rows))]
 

@@ -20,7 +20,7 @@ def visits(rows=40):
     i = np.arange(rows)
     return pd.DataFrame(
         {
-            "patient": [f"secret{n}" for n in i // 2],
+            "family": [f"secret{n}" for n in i // 2],
             "Age": 30 + i,
             "ward": np.where(i % 2, "South", "North"),
             "label": np.where(i % 3, "well", "ill"),
@@ -61,7 +61,7 @@ def test_hospitals_files_without_headers_are_prepared_and_then_pooled(tmp_path):
     assert found.names(1)[:2] == ["True", "False"]
 
 
-@pytest.mark.parametrize("options", [{}, {"group": "patient", "holdout": 0.3}])
+@pytest.mark.parametrize("options", [{}, {"group": "family", "holdout": 0.3}])
 @pytest.mark.parametrize("kind", ["function", "index", "prepare", "xlsx"])
 def test_a_dataframe_or_a_sheet_reads_like_the_csv(tmp_path, kind, options):
     visits().to_csv(tmp_path / "a.csv", index=False)
@@ -70,7 +70,7 @@ def test_a_dataframe_or_a_sheet_reads_like_the_csv(tmp_path, kind, options):
         visits().to_excel(book, index=False, startrow=2)
     data = {
         "function": Data(visits, **options),
-        "index": Data(lambda: visits().set_index("patient"), **options),
+        "index": Data(lambda: visits().set_index("family"), **options),
         "prepare": Data(tmp_path / "a.csv", prepare=lambda frame: frame, **options),
         "xlsx": Data(tmp_path / "a.xlsx", **options),
     }[kind]
