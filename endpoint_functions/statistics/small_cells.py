@@ -80,7 +80,9 @@ def outliers_of(column: Column, mean: float, usual_square: float) -> Outliers:
     """By all of each one's rows. Those of several sites add up, given their pool's figures."""
     squares = (column.values - mean) ** 2
     if column.owners is not None:
-        squares = np.bincount(np.unique(column.owners, return_inverse=True)[1], squares)
+        squares = np.bincount(np.unique(column.owners, return_inverse=True)[1], squares).astype(
+            float
+        )
     far = squares[squares > FAR**2 * usual_square] if usual_square else squares[:0]
     return Outliers(far.size, math.ceil((far / usual_square).sum()))
 

@@ -183,7 +183,7 @@ def regress(session: Session, analysis: Analysis, min_count: int) -> Regression:
         return sums
 
     first, outcome = at_zero(), model.outcome[0]
-    columns = [[(outcome, None)] * (family == "linear"), *coefficients[1:]]
+    columns: list[Coefficient] = [[(outcome, None)] * (family == "linear"), *coefficients[1:]]
     for parts, centre, spread in zip(columns, *centre_and_spread(first), strict=True):
         if len(parts) == 1 and parts[0][1] is None and spread < _NARROW * abs(centre):
             origins[parts[0][0]] = float(centre)

@@ -112,12 +112,12 @@ def _curve(grid: Sequence[float], table: Floats, least: int) -> Iterator[dict[st
     entering, (events, lost, event_first, loss_first) = table[0, :-1], table[1:, :-1]
     unknown = events * lost - event_first - loss_first
 
-    def lowest(pairs: Floats) -> Floats:
+    def lowest(pairs: Floats) -> Any:
         """All the losses come together, and so only before the last events."""
         late, left = pairs / lost.clip(min=1), entering - events - lost
         return (entering - events + late) / entering * np.where(late, left / (left + late), 1)
 
-    def highest(pairs: Floats) -> Floats:
+    def highest(pairs: Floats) -> Any:
         """Every event has as many losses before it."""
         return 1 - events / (entering - pairs / events)
 

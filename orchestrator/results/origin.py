@@ -67,7 +67,7 @@ def origin_of(model: object) -> Origin | None:
         if attributes.get(SCHEMA_ATTRIBUTE):
             held = {n: getattr(attributes.get(own), "value", None) for n, own in _UNPICKLED.items()}
             record = attributes.get(_RECORD_ATTRIBUTE, {})
-            return Origin(attributes[SCHEMA_ATTRIBUTE], **record, **held)
+            return Origin(attributes[SCHEMA_ATTRIBUTE], **record | held)
     return None
 
 
