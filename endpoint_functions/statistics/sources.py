@@ -22,8 +22,8 @@ from endpoint_functions.data.tables.cells import Cells, is_missing, text
 from endpoint_functions.data.tables.chunks import Chunk, label_column
 from endpoint_functions.data.tables.columns import Columns
 from endpoint_functions.data.tables.frames import as_frame
-from endpoint_functions.data.tables.inputs import as_typed, blocks
 from endpoint_functions.data.tables.identifiers import with_one_row_each
+from endpoint_functions.data.tables.inputs import as_typed, blocks
 from endpoint_functions.data.targets.fields import Values
 from endpoint_functions.data.targets.relabel import renamed
 from endpoint_functions.objectives import Objective

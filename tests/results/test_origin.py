@@ -95,7 +95,10 @@ def test_other_classes_are_derived_anew_with_a_warning(first, whole_run, caplog)
 
 def test_other_columns_are_derived_anew_with_a_warning(first, caplog):
     lines = [[row, row % 7, ["x", "y", "z"][row % 3], TWO[row % 2]] for row in range(60)]
-    again = train(at(str(table("t.csv", ["height", "age", "coat", "label"], lines))), first.model)
+    data = str(table("t.csv", ["height", "age", "coat", "label"], lines))
+    with pytest.raises(FedspanError, match="other patients, give the site another name"):
+        train(at(data), first.model)
+    again = train([site("b", data)], first.model)
     assert again.schema["columns"] == ["age", "height"]
     assert again.schema["classes"] == animals.ANIMALS
     assert "in the column 'height', so the preprocessing of its inputs is derived" in caplog.text

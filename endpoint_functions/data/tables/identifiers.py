@@ -53,8 +53,10 @@ def with_one_row_each(chunks: Iterable[Chunk], request: Request) -> Iterator[Chu
 def _identifiers(first: Chunk, request: Request) -> Iterator[tuple[str, int]]:
     """Each with the fewest different values that it takes for one."""
     labels = [*request.listed("label"), *request.listed("time")]
-    if not labels and first.columns.keys().isdisjoint(TAG_COLUMNS):
-        labels = [name for name in first.columns if name not in request.listed("ignore")][-1:]
+    by_default = not labels and first.columns.keys().isdisjoint(TAG_COLUMNS)
+    if by_default and request.target in ("classes", "tags"):
+        ignored = set(map(normalize_name, request.listed("ignore")))
+        labels = [name for name in first.columns if name not in ignored][-1:]
     declared = map(normalize_name, [*labels, *request.listed("categorical"), *request.grouping])
     for name in sorted(first.columns.keys() - declared):
         letters, cells = re.sub(r"[\W_]", "", name), first.columns[name]

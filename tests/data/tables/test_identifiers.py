@@ -79,3 +79,11 @@ def test_tables_of_images_and_of_texts_are_held_to_it():
     pd.DataFrame({"patient": VISITS, "note": "a cough", "label": ROWS % 2}).to_csv("notes.csv")
     with pytest.raises(FedspanError, match="'patient' has the same identifier"):
         read(Data("notes.csv", text="note"))
+
+
+def test_an_identifier_in_the_last_column_does_not_pass_for_the_label():
+    pd.DataFrame({"age": ROWS, "ill": ROWS % 2, "Patient ID": VISITS}).to_csv("a.csv", index=False)
+    with pytest.raises(FedspanError, match="same identifier"):
+        read(Data("a.csv", ignore="Patient ID"))
+    with pytest.raises(FedspanError, match="same identifier"):
+        describe([site("a", "a.csv")])
