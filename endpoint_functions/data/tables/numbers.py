@@ -28,8 +28,9 @@ Kind = Literal["numbers", "text", "blank"]
 
 def kind_of(cells: Cells, request: Request) -> Kind:
     """By the first cells that are filled."""
+    head = cells if len(cells) < 4096 else cells.take(np.arange(256))  # a wrong mark parses slowly
     for mark in ".,":
-        first = cells.parsed(mark)[:256]
+        first = head.parsed(mark)[:256]
         if 2 * np.isfinite(first).sum() >= len(first):
             return "numbers"
     filled = (cell for cell in cells.distinct[1] if not lacks_number(cell))

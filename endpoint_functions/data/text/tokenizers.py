@@ -188,7 +188,7 @@ def padded(rows: Sequence[Sized], pad: int) -> dict[str, Tensor]:
     lengths = np.array([max(1, len(row)) for row in rows])
     numbers = np.full((len(rows), lengths.max()), pad, np.int64)
     for place, row in enumerate(rows):
-        numbers[place, : len(row)] = row
+        numbers[place, : len(row)] = np.fromiter(row, np.int64) if isinstance(row, list) else row
     mask = (np.arange(numbers.shape[1]) < lengths[:, None]).astype(np.int64)
     return {"input_ids": torch.from_numpy(numbers), "attention_mask": torch.from_numpy(mask)}
 
