@@ -35,7 +35,11 @@ _FORMS = {
 }
 _AS_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
 # Meant as a number, though it may not be one: 12%, $5, (3), <0.1, inf.
-_NUMERIC = re.compile(r"[-+(<>$€£¥ ]*([.,]?[0-9][0-9.,' ]*([eE][-+]?[0-9]+)?|inf)[%$€£¥) ]*", re.I)
+_NUMERIC = re.compile(
+    r"(?![0-9]{1,4}\. ?[0-9]{1,2}\. ?[0-9]{1,4}\.?$)"  # but not a date such as 31.01.2024
+    r"[-+(<>$€£¥ ]*([.,]?[0-9][0-9.,' ]*([eE][-+]?[0-9]+)?|inf)[%$€£¥) ]*",
+    re.I,
+)
 
 # By a pattern in Arrow's syntax, what a rule gives for all the texts in which it is found. It
 # spares a column of identifiers or times the rule's work for each row.

@@ -168,6 +168,12 @@ def test_a_wide_tables_moments_are_those_of_each_column(rows, tmp_path):
     np.testing.assert_allclose(schema["std"], frame.std(ddof=0), atol=1e-5)
 
 
+def test_dates_with_dots_are_text_and_leave_the_decimal_mark_alone(tmp_path):
+    rows = ["31.01.2024;1.234.567;1,5;a", "1. 2. 2024;2.000;2,5;b"] * 5
+    found = read(plain(table(tmp_path / "a.csv", "day;cost;dose;label", rows)))
+    assert found.whole()[0][:2].tolist() == [[1234567, 1.5, 0, 1], [2000, 2.5, 1, 0]]
+
+
 def test_each_column_has_the_decimal_mark_that_it_shows(tmp_path, small_chunks):
     rows = [f'"1,{60 + n}",22.{n % 9 + 1},{n % 2}' for n in range(30)] + ['"1,755",22.125,0']
     path = table(tmp_path / "a.csv", "height,bmi,label", rows)
