@@ -3,17 +3,19 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
+
+import numpy as np
 
 from endpoint_functions.common.errors import FedspanError, NoRowsError
 from endpoint_functions.data.sources.files import suffix, walk
 from endpoint_functions.data.sources.formats import SPREADSHEETS, TABLES, refuse_format
 from endpoint_functions.data.sources.names import normalize_name
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.tables.cells import Cells
+from endpoint_functions.data.tables.cells import Cells, is_missing, text
 from endpoint_functions.data.tables.chunk import Chunk
 from endpoint_functions.data.tables.frames import as_frame, frame_chunks, is_frame
 from endpoint_functions.data.tables.table_files import file_chunks, read_json, record_chunks
@@ -21,6 +23,7 @@ from endpoint_functions.data.tables.table_files import file_chunks, read_json, r
 __all__ = ["Chunk", "Table", "chunks", "label_column", "read_json"]
 
 _NAMING_OPTIONS = ("label", "text", "ignore", "categorical", "time", "event", "prompt", "messages")
+_TOTALS = ("total", "total:", "totals", "grand_total", "sum", "summe", "gesamt", "totale")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -50,8 +53,10 @@ class Table:
 
     def __iter__(self) -> Iterator[Chunk]:
         if self._prepare is None:
-            return self._as_stored()
-        return (replace(chunk, prepared=True) for chunk in frame_chunks(self._prepared, self.path))
+            stream = self._as_stored()
+        else:
+            stream = (replace(c, prepared=True) for c in frame_chunks(self._prepared, self.path))
+        return stream if self.request.rules == 1 else _without_totals(stream)
 
     @cached_property
     def _prepared(self) -> Any:
@@ -116,6 +121,29 @@ class Table:
         if len({suffix(file) in SPREADSHEETS for file in files}) > 1:  # often one table, twice
             raise FedspanError(f"{self.path} holds spreadsheets and other tables. Name one file.")
         return list(map(Path, files))
+
+
+def _without_totals(stream: Iterator[Chunk]) -> Iterator[Chunk]:
+    """A sheet's last row often adds up the others, and would count as a sample."""
+    for _, own in groupby(stream, lambda chunk: chunk.file):
+        for chunk in own:
+            yield chunk
+        if column := _totals_column(chunk):
+            raise chunk.error(-1, column, "this looks like a row of totals. Remove it.")
+
+
+def _totals_column(chunk: Chunk) -> str | None:
+    """Where the last row alone says Total, if the rest of it is numbers and one could be a sum."""
+    filled = (name for name, cells in chunk.columns.items() if not is_missing(cells[-1]))
+    title = next(filled, "")
+    if not title or (word := normalize_name(text(chunk.columns[title][-1]))) not in _TOTALS:
+        return None
+    said = chunk.columns[title].apply(lambda cell: normalize_name(text(cell)) == word, bool)
+    sizes = [np.abs(np.fmin(*map(chunk.columns[name].numbers, ".,"))) for name in filled]
+    if said.sum() > 1 or any(np.isinf(own[-1]) for own in sizes):
+        return None
+    are_sums = ((own[:-1] > 0).sum() > 1 and own[-1] > 0.99 * np.nansum(own[:-1]) for own in sizes)
+    return title if any(are_sums) else None
 
 
 def chunks(

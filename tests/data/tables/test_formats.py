@@ -174,6 +174,18 @@ def test_dates_with_dots_are_text_and_leave_the_decimal_mark_alone(tmp_path):
     assert found.whole()[0][:2].tolist() == [[1234567, 1.5, 0, 1], [2000, 2.5, 1, 0]]
 
 
+def test_a_last_row_of_totals_is_no_sample(tmp_path, small_chunks):
+    rows = [f"P{n};north;{n},5;{n % 7}" for n in range(300)]
+    path = table(tmp_path / "a.csv", "id;ward;cost;label", [*rows, "Total;;45.000,0;897"])
+    with pytest.raises(FedspanError, match=r"row 302, column 'id': .* row of totals"):
+        read(plain(path, ignore="id"), objective="regression")
+    mended = plain(path, ignore="id", prepare=lambda frame: frame[:-1])
+    assert len(read(mended, objective="regression").train[0]) == 300
+    for last in (["total,70,1", "total,200,0"], ["total,90,1"]):  # a kind of knee replacement
+        path = table(tmp_path / "b.csv", "kind,age,label", ["partial,60,0", "none,50,1", *last])
+        assert len(read(plain(path, categorical="kind")).train[0]) == 2 + len(last)
+
+
 def test_each_column_has_the_decimal_mark_that_it_shows(tmp_path, small_chunks):
     rows = [f'"1,{60 + n}",22.{n % 9 + 1},{n % 2}' for n in range(30)] + ['"1,755",22.125,0']
     path = table(tmp_path / "a.csv", "height,bmi,label", rows)
