@@ -32,7 +32,7 @@ def patients(rows):
     labs = pd.DataFrame(random.lognormal(1, 1, (rows, 12)).round(3)).add_prefix("lab")
     age = random.integers(18, 95, rows)
     return labs.mask(random.random(labs.shape) < 0.03).assign(
-        patient=[f"MRN-{number:08}" for number in random.integers(10**8, size=rows)],
+        patient=[f"MRN-{number:08}" for number in random.choice(10**8, rows, replace=False)],
         admitted=np.datetime64("2019-01-01") + random.integers(1500, size=rows),
         age=age,
         sex=random.choice(["F", "M"], rows),

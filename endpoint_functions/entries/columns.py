@@ -8,7 +8,7 @@ and the second the histograms that suit them.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,13 @@ from endpoint_functions.statistics.columns import (
     Tally,
     number_in,
 )
-from endpoint_functions.statistics.figures import NONE, ColumnFigures, SiteFigures
+from endpoint_functions.statistics.figures import NONE, SiteFigures
 from endpoint_functions.statistics.small_cells import (
     FAR,
     figures_of,
     least_named,
     outliers_of,
+    outline_of,
     shown_count,
     site_figures,
 )
@@ -75,16 +76,7 @@ class Columns(Entry):
 
     def outline(self, value: Described | SiteFigures) -> Json:
         """Its columns' names and kinds, and the categories that it may name. No count is in it."""
-        if isinstance(value, SiteFigures):
-            return as_json(value)
-        figures = _figures(value)
-        columns = {
-            name: ColumnFigures(
-                own.kind, NONE, NONE, categories=dict.fromkeys(own.categories, NONE)
-            )
-            for name, own in figures.columns.items()
-        }
-        return as_json(replace(figures, samples=NONE, columns=columns))
+        return as_json(_outline(value))
 
     def wanted(self, outlines: Mapping[str, SiteFigures]) -> Json | None:
         if any(own.samples != NONE for own in outlines.values()):
@@ -132,6 +124,10 @@ class Columns(Entry):
         return wanted | {"grids": grids} if grids else None
 
 
+def _outline(value: Described | SiteFigures) -> SiteFigures:
+    return value if isinstance(value, SiteFigures) else outline_of(value.store, value.min_count)
+
+
 def _figures(value: Described | SiteFigures) -> SiteFigures:
     return value if isinstance(value, SiteFigures) else site_figures(value.store, value.min_count)
 
@@ -142,7 +138,7 @@ def categories_in(wanted: Json, column: str) -> list[str]:
 
 def check_named(value: Described, wanted: Json, peers: Peers) -> None:
     """Some site must vouch for each category, or any name could be looked up in the pool."""
-    own, asked = _figures(value).columns, wanted["named"].get(peers.own, {})
+    own, asked = _outline(value).columns, wanted["named"].get(peers.own, {})
     if not wanted["named"].keys() <= set(peers.all) or not all(
         name in own and own[name].categories.keys() >= set(texts) for name, texts in asked.items()
     ):

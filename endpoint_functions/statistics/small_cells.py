@@ -46,6 +46,17 @@ def site_figures(store: ColumnStore, min_count: int) -> SiteFigures:
     return SiteFigures(samples, columns, labels, store.is_table, min_count)
 
 
+def outline_of(store: ColumnStore, min_count: int) -> SiteFigures:
+    """The kinds and categories of `site_figures`, which need no histogram, and no count."""
+    columns = {}
+    for name, column in store.columns():
+        own = figures_of(replace(tally_of(column), cells=None), min_count)
+        categories = dict.fromkeys(own.categories, NONE)
+        columns[name] = ColumnFigures(own.kind, NONE, NONE, categories=categories)
+    labels = sorted(store.labels & columns.keys())
+    return SiteFigures(NONE, columns, labels, store.is_table, min_count)
+
+
 def tally_of(column: Column) -> Tally:
     cells, names = column.cells(), column.names
     tally = Tally(

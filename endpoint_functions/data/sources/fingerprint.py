@@ -32,6 +32,7 @@ SAMPLED_BYTES = 4 << 20
 SAMPLED_FILES, FILE_BYTES = 64, 1 << 16
 SAMPLED_ITEMS = 32
 CHUNK_ROWS = 4096
+_SCALARS = str, int, float
 
 
 def fingerprint(sources: Iterable[RawData]) -> str:
@@ -141,7 +142,12 @@ def _spread(size: int, count: int) -> Rows:
 
 def _as_bytes(value: Any) -> Iterator[bytes]:
     """Raw samples in any of the forms that fields give them in."""
-    if isinstance(value, Tensor):
+    if value is None or isinstance(value, _SCALARS):
+        yield f"{value}\0".encode(errors="backslashreplace")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _as_bytes(item)
+    elif isinstance(value, Tensor):
         yield raw_bytes(value.to_dense()).numpy().tobytes()
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.tobytes()
@@ -150,10 +156,8 @@ def _as_bytes(value: Any) -> Iterator[bytes]:
         yield from _as_bytes([positions, "\0".join(value.names[code] for code in used.tolist())])
     elif isinstance(value, bytes):
         yield value
-    elif value is None or isinstance(value, str | int | float):
-        yield f"{value}\0".encode(errors="backslashreplace")
     elif isinstance(value, Mapping):
-        yield from _as_bytes(value.items())
+        yield from _as_bytes([part for pair in value.items() for part in pair])
     elif dataclasses.is_dataclass(value):
         yield from _as_bytes(getattr(value, each.name) for each in dataclasses.fields(value))
     elif isinstance(value, Iterable):
