@@ -248,7 +248,7 @@ class Design:
         self._model = model
 
     def refuse_outliers(self, model: Model, variances: Sequence[float], rows: int) -> None:
-        """A standard error gives a column's variance, and so the few values that make most of it.
+        """A standard error gives a column's variance, and so a value that makes most of it.
 
         `variances` are of all sites' `rows`, with the outcome's first. Its own are the least.
         """
@@ -263,11 +263,10 @@ class Design:
             # At a small site, an outlier would draw the mean far from all the others too.
             squares = self._by_patient((line - np.median(line[:: len(line) // 999 + 1])) ** 2)
             total = max(variance * rows, float(line.var()) * len(line))
-            far = squares[squares > FAR**2 * total / patients]
-            if len(far) < self._min_count and 2 * far.sum() > total:
+            if self._min_count > 1 and squares.max() > total * max(1 / 2, FAR**2 / patients):
                 raise RefusalError(
-                    f"a few of its patients' values of {name!r} lie so far out that they would "
-                    "decide the fit, and could be read from it. Correct them, or cap the column or "
+                    f"one patient's value of {name!r} lies so far out that it would decide the "
+                    "fit, and could be read from the result. Correct it, or cap the column or "
                     "take its logarithm with Data(prepare=...)"
                 )
         self._is_checked = True

@@ -169,7 +169,7 @@ def test_columns_far_from_zero_give_the_fit_of_the_centred_ones(frames, family):
 def test_no_standard_error_gives_an_outliers_value(frames, sites, column):
     frames = [frames[2][:20], *frames[:2]] if sites > 1 else frames[:1]
     frames[0].loc[3, column] = 9999
-    with pytest.raises(FedspanError, match=f"(?s)s0.*values of '{column}' lie so far out"):
+    with pytest.raises(FedspanError, match=f"(?s)s0.*value of '{column}' lies so far out"):
         federation(frames, label="pressure").regress("linear", ["age"])
 
 
