@@ -24,6 +24,9 @@ PATIENTS_FOR_EACH, EVENTS_FOR_EACH = 3, 0.5
 """For each coefficient."""
 _SMALL_SITE = 10
 """Times `min_count`. A smaller site can hardly have enough of every level, so it sits out."""
+_DOMINANT = 0.8
+"""A value with this share of the variance follows from it to about a tenth. Skewed columns often
+have one with half."""
 _CHUNK = 2**12  # rows that stay in the processor's cache
 
 Levels = Mapping[str, Sequence[str]]
@@ -263,7 +266,7 @@ class Design:
             # At a small site, an outlier would draw the mean far from all the others too.
             squares = self._by_patient((line - np.median(line[:: len(line) // 999 + 1])) ** 2)
             total = max(variance * rows, float(line.var()) * len(line))
-            if self._min_count > 1 and squares.max() > total * max(1 / 2, FAR**2 / patients):
+            if self._min_count > 1 and squares.max() > total * max(_DOMINANT, FAR**2 / patients):
                 raise RefusalError(
                     f"one patient's value of {name!r} lies so far out that it would decide the "
                     "fit, and could be read from the result. Correct it, or cap the column or "

@@ -181,6 +181,16 @@ def test_a_sites_outlier_that_is_none_of_the_pool_and_a_level_of_five_are_fitted
     assert_equal(found, exact.params, exact.bse)
 
 
+def test_a_skewed_column_is_fitted_though_one_value_makes_most_of_its_variance(frames):
+    frames = [own.assign(lab=np.exp((own.age - 55) / 9)) for own in frames]
+    frames[0].loc[3, "lab"] = 35 * pooled(frames).lab.std()
+    squares = (pooled(frames).lab - pooled(frames).lab.mean()) ** 2
+    assert 0.6 < squares.max() / squares.sum() < 0.7
+    exact = reference("linear", "lab", pooled(frames))
+    found = federation(frames, label="pressure").regress("linear", ["lab"])
+    assert_equal(found, exact.params, exact.bse)
+
+
 def test_spellings_clients_workers_and_relabelling_change_nothing(frames):
     clean = federation(frames, label="ill").regress("logistic", ["age", "sex"])
     frames[1]["sex"] = frames[1].sex.str.upper()
