@@ -29,7 +29,7 @@ random = np.random.default_rng(1)
 
 
 def patients(rows):
-    labs = pd.DataFrame(random.lognormal(1, 1, (rows, 12)).round(3)).add_prefix("lab")
+    labs = pd.DataFrame(random.gamma(9, 2, (rows, 12)).round(3)).add_prefix("lab")
     age = random.integers(18, 95, rows)
     return labs.mask(random.random(labs.shape) < 0.03).assign(
         patient=[f"MRN-{number:08}" for number in random.choice(10**8, rows, replace=False)],

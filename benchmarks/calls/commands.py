@@ -21,11 +21,18 @@ table = pd.get_dummies(frame.drop(columns={UNUSED}), dtype=float)
 x = torch.from_numpy(((table - table.mean()) / table.std()).fillna(0).to_numpy("float32"))
 model = torch.nn.Linear(x.shape[1], 2)
 """
+EPOCHS = """
+y, optimizer = torch.tensor(frame.label), torch.optim.SGD(model.parameters(), 0.01)
+for batch in [batch for _ in range(3) for batch in torch.randperm(len(x)).split(32)]:
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+    optimizer.step()
+"""
 
 
 def python(*arguments):
     command = [sys.executable, *map(str, arguments)]
-    return lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return lambda: subprocess.run(command, check=True, capture_output=True)
 
 
 def command(*arguments):
@@ -53,6 +60,13 @@ def history(rounds):
 @case("`fedspan clean`", 1)
 def clean(_):
     return command("clean", trained().folder), python("-c", "import shutil; shutil.rmtree('x', 1)")
+
+
+@case("`fedspan run`, 3 rounds", SIZES[0])
+def run(rows):
+    path, sets = tables(2 * rows)[0], ["data.missing=mean", f"data.ignore={UNUSED[:-1]}"]
+    flags = "--model=logistic", "--rounds=3", *(f"--set={one}" for one in sets)
+    return command("run", "--data", path, *flags), python("-c", TENSORS + EPOCHS, path)
 
 
 @case("`fedspan predict`", SIZES[1])

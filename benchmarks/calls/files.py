@@ -218,7 +218,7 @@ def clips(count):
     return reading(f"clips-{count}", augment=False), lambda: epoch(paths, collate_fn=spectrograms)
 
 
-@case("read labelled texts", 200, 10_000)
+@case("`train` on labelled texts", 200, 10_000)
 def texts(count):
     federation = Federation([site("a", Data(notes(count), text="text"))])
     training = Training(batch_size=BATCH)
