@@ -87,9 +87,9 @@ def peaks() -> Iterator[dict[int, int]]:
 
 def rounds(options: argparse.Namespace) -> None:
     training = replace(ADAMW, loop=set_gradients, optimizer_options={"fused": True})
-    sites = [Site(name, samples, workers=1) for name in "ab"]
     idle = own_memory(psutil.Process())
     with tempfile.TemporaryDirectory() as out:
+        sites = [Site(name, samples, workers=1, workspace=out) for name in "ab"]
         with peaks() as most, Federation(sites) as federation:
             run = federation.train(
                 network,
@@ -114,9 +114,9 @@ def workers_memory(model: Any, training: Training) -> int:
     with (
         tempfile.TemporaryDirectory() as out,
         peaks() as most,
-        Federation([Site("a", samples, workers=1)]) as federation,
+        Federation([Site("a", samples, workers=1, workspace=out)]) as federation,
     ):
-        federation.train(model, training=training, rounds=2, evaluate_every=0, out=out)
+        federation.train(model, training=training, rounds=2, evaluate_every=0, out=f"{out}/run")
     return max(size for process, size in most.items() if process != os.getpid())
 
 
@@ -138,15 +138,16 @@ def adapter(options: argparse.Namespace) -> None:
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = Model(name, pretrained=True, lora=8, quantize="nf4", dtype=options.dtype)
     rows = [{"q": f"Code for {n}?", "a": f" The code is X{n}."} for n in range(10, 42)]
-    training = Training(optimizer="adamw", lr=2e-3, steps=6, batch_size=4, generate=10)
+    training = Training(optimizer="adamw", lr=2e-3, steps=4, batch_size=4, generate=10)
     transformers.LlamaForCausalLM, peft.LoraConfig  # noqa: B018  (importing them takes memory)
     idle = own_memory(psutil.Process())
     with tempfile.TemporaryDirectory() as out:
         Path(out, "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         data = Data(Path(out, "a.jsonl"), prompt="q", response="a", holdout=0.2)
-        with peaks() as most, Federation([Site("a", data, workers=1)]) as federation:
+        site = Site("a", data, workers=1, workspace=out)
+        with peaks() as most, Federation([site]) as federation:
             run = federation.train(
-                model, objective="causal_lm", training=training, rounds=3, out=Path(out, "run")
+                model, objective="causal_lm", training=training, rounds=2, out=Path(out, "run")
             )
         print(f"The orchestrator's memory grew by {(most[os.getpid()] - idle) / 1e6:.0f} MB.")
         packing = transformers.BitsAndBytesConfig(

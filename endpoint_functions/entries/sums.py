@@ -106,8 +106,8 @@ class Sums(Entry):
             tied = negatives * positives
             doubts = tied / (2 * negatives.sum(1) * positives.sum(1)).clamp(min=1)[:, None]
             if doubts.sum() > _MOST_DOUBT * len(doubts) ** 1.5:  # the classes' errors average out
-                starts = _first_starts(*total.shape)
-                crowded[name] = _divided(starts, doubts.sum(0).numpy()).tolist()
+                starts, filled = _first_starts(*total.shape), total.any(0).numpy()
+                crowded[name] = _divided(starts, filled, doubts.sum(0).numpy()).tolist()
         return crowded or None
 
 
@@ -161,14 +161,12 @@ def _first_starts(rows: int, bins: int) -> Integers:
     return np.sort(np.concatenate([np.arange(0, BINS, 2 * BINS // bins), near]))
 
 
-def _divided(starts: Integers, ties: NDArray[np.float64]) -> Integers:
-    """Twice as many bins. Parts by the square root of each one's ties leave the fewest."""
+def _divided(starts: Integers, filled: NDArray[np.bool_], ties: NDArray[np.float64]) -> Integers:
+    """The filled bins, in twice as many more. Parts by the root of its ties leave the fewest."""
     widths, shares = np.diff(starts, append=BINS), np.sqrt(ties) / np.sqrt(ties).sum()
-    parts = np.ceil(2 * len(ties) * shares).astype(np.int64).clip(max=widths)
-    within = (
-        starts[n] + np.arange(parts[n] + 1) * widths[n] // parts[n] for n in parts.nonzero()[0]
-    )
-    return np.concatenate(list(within))
+    parts = (filled + (2 * len(ties) * shares).astype(np.int64)).clip(max=widths)
+    bins = zip(starts, widths, parts, strict=True)
+    return np.concatenate([at + np.arange(n + 1) * width // n for at, width, n in bins if n])
 
 
 def _starts(wanted: Json | None, name: str, rows: int, bins: int) -> Integers:

@@ -82,7 +82,7 @@ class _Probe(_Request, frozen=True):
 
 class _Clear(_Request, frozen=True):
     op: Literal["clear"]
-    keep_states: bool
+    keep_states: list[str]
 
 
 class _Message(Closed, frozen=True):

@@ -65,7 +65,8 @@ def with_lora(network: nn.Module, settings: dict[str, Any], head: list[str]) -> 
     for layer in adapted.modules():
         if kind is None and type(layer) is peft.tuners.lora.Linear and not layer.lora_variant:
             layer.__class__ = _adapted_when_read()
-    return adapted
+    # A pretrained model comes in eval(), which must not pass for a choice about a part of it.
+    return adapted if network.training else adapted.eval()
 
 
 @cache

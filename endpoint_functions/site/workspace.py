@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NoReturn
@@ -198,11 +198,15 @@ class Workspace:
         output = transcript.take_failed() if transcript else ""
         return describe_error(error, self.root) | {"output": output}
 
-    def clear(self, *, keep_states: bool) -> int:
-        """Remove this run's files, and count their bytes."""
+    def clear(self, *, keep_states: Collection[str]) -> int:
+        """Remove this run's files but the client states that these tasks wrote. Count the bytes."""
         whole = not (keep_states and self.states.exists())
         folders = [self.folder] if whole else [self.blobs, self.incoming, self.tasks]
-        freed = sum(path.stat().st_size for path in _files_in(folders))
+        kept = set(keep_states)
+        outdated = [] if whole else [p for p in _files_in([self.states]) if p.name not in kept]
+        freed = sum(path.stat().st_size for path in (*_files_in(folders), *outdated))
+        for path in outdated:
+            path.unlink(missing_ok=True)
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
         # NFS renames a file that is still open, and removes it itself once it is closed.

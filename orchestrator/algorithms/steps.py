@@ -41,10 +41,14 @@ def pseudo_gradient(round: Round, mean: Tensors) -> Iterator[tuple[str, Tensor]]
     return ((name, change(round, mean, name)) for name in round.parameters)
 
 
+def _widened(round: Round, mean: Tensors) -> dict[str, Spec]:
+    specs = layout_of(mean)
+    return {n: Spec(specs[n].shape, working_dtype(specs[n].dtype)) for n in round.parameters}
+
+
 def kept(round: Round, value: Callable[[str], Tensor], mean: Tensors) -> Tensors:
     """A value for each parameter, in single precision or more. It goes to disk as it is made."""
-    specs = layout_of(mean)
-    layout = {n: Spec(specs[n].shape, working_dtype(specs[n].dtype)) for n in round.parameters}
+    layout = _widened(round, mean)
     return round.keep(Lazy(layout, lambda name: value(name).to(layout[name].dtype)))
 
 
@@ -64,7 +68,10 @@ def descend(
     round: Round, mean: Tensors, direction: Iterable[tuple[str, Tensor]], rate: float
 ) -> Tensors:
     """Parameters step against `direction`. Buffers are those of `mean`."""
-    moved = {name: widened(round.model[name]).sub(tensor, alpha=rate) for name, tensor in direction}
+    # Made first, or the heap would keep a hole for each temporary that lay between them.
+    moved = {n: torch.empty(s.shape, dtype=s.dtype) for n, s in _widened(round, mean).items()}
+    for name, tensor in direction:
+        torch.sub(widened(round.model[name]), tensor, alpha=rate, out=moved[name])
     return {name: moved[name] if name in moved else mean[name] for name in mean}
 
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from endpoint_functions.objectives import Objective
+    from endpoint_functions.wire.tensors import Tensors
 
 
 class Run:
@@ -39,6 +40,7 @@ class Run:
     def __init__(self, folder: Path, model: Any, objective: "Objective | None" = None) -> None:
         self.folder, self._template, self._objective = folder, model, objective
         self._structure: str | None = None
+        self._adapter: Tensors | None = None
         self._info, self._best = read_current_info(folder), read_best(folder)
         self.history: list[Json] = read_history(folder)
         self.clients: list[Json] = read_clients(folder)
@@ -104,14 +106,18 @@ class Run:
         fit_process_limit()
         from orchestrator.results.trained_model import trained_model
         from orchestrator.shipping import fingerprint
-        from orchestrator.storage.weights import read_weights
 
-        weights = read_weights(self.folder, ended=self.status not in (*UNDER_WAY, "killed"))
+        weights = self._read_weights() if self._adapter is None else self._adapter
         model = trained_model(self._template, self._info, weights, self._objective)
         if self._info["model"]:
             self._structure = fingerprint(model)
-        self._template = None
+        self._template = self._adapter = None
         return model
+
+    def _read_weights(self) -> "Tensors":
+        from orchestrator.storage.weights import read_weights
+
+        return read_weights(self.folder, ended=self.status not in (*UNDER_WAY, "killed"))
 
     @property
     def models(self) -> Mapping[str, "nn.Module"]:
@@ -230,9 +236,19 @@ def given_model(value: Any) -> Any:
 
 
 def finished_run(folder: Path, model: Any, objective: "Objective | None" = None) -> Run:
-    """The run that `train` returns. Its model is built now, while the user's own is as it was."""
+    """The run that `train` returns. Its model is built now, while the user's own is as it was.
+
+    A named base may not fit here, and so waits until the model is asked for.
+    """
+    from endpoint_functions.models import Model
+
     run = Run(folder, model, objective)
-    if (folder / CHECKPOINT).exists():
+    if not (folder / CHECKPOINT).exists():
+        return run
+    if run._info.get("base") and isinstance(model, Model):
+        run._template = None  # its folder names it, for any working directory
+        run._adapter = {name: tensor.clone() for name, tensor in run._read_weights().items()}
+    else:
         _ = run._model
     return run
 

@@ -74,7 +74,7 @@ def clean_sites(folder: Path, timeout: float) -> Iterator[tuple[str, int | Fedsp
         store = BlobStore(folder / BLOBS)
         session = Session(sites, run=info["id"], folder=folder, store=store, training=Training())
         stack.callback(session.close)
-        task = Task(kind="clear", arguments={"keep_states": False}, deadline=timeout)
+        task = Task(kind="clear", arguments={"keep_states": []}, deadline=timeout)
         sent = [session.send(site, task, offline_seconds=OFFLINE_SECONDS) for site in session.sites]
         for exchange in session.as_ended(sent):
             yield exchange.site.name, _freed(exchange)

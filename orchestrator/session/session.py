@@ -282,12 +282,14 @@ class Session:
             if folder.name.partition(".")[0] not in open_tasks:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def clear_workspaces(self, *, keep_states: bool) -> list[SiteSession]:
-        """Free the workspaces of the sites that are idle, and return the sites that were not."""
+    def clear_workspaces(self, pointers: Mapping[int, str]) -> list[SiteSession]:
+        """Free the idle sites' workspaces of all but these states, and return the other sites."""
         self.drop_all()
-        task = Task(kind="clear", arguments={"keep_states": keep_states})
-        idle = [site for site in self.sites if site.hello and not site.maybe_busy]
-        clearing = {site: self.send(site, task, offline_seconds=0).future for site in idle}
+        clearing = {}
+        for site in (site for site in self.sites if site.hello and not site.maybe_busy):
+            kept = {pointers[owner] for owner in (*site.clients, site.owner) if owner in pointers}
+            task = Task(kind="clear", arguments={"keep_states": sorted(kept)})
+            clearing[site] = self.send(site, task, offline_seconds=0).future
         # Not through `next_ended`: a run that was told to stop must still clear up.
         waiting = set(clearing.values())
         while waiting:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from endpoint_functions.common.allocator import give_back_freed
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.description import recipe_of
 from endpoint_functions.data.unlabelled.openers import reading_of
@@ -154,6 +155,7 @@ class Launch:
         spending.save()
         self._evaluator = Evaluator(config, session, job, frozen)
         del job, frozen  # from here on, the weights are on disk
+        give_back_freed()
         self.progress.status = "running"
         finished = train_rounds(config, session, folder, self._evaluator, spending, self.progress)
         folder.commit()
@@ -162,7 +164,7 @@ class Launch:
             last = len(self.progress.history)
             folder.export_personal(OpenRound(config, session, folder, last).personal_models(), last)
         spending.settle()
-        if left := session.clear_workspaces(keep_states=True):
+        if left := session.clear_workspaces(folder.state.pointers if folder.state else {}):
             log.warning(
                 "the run's files remain at %s. Free them later with `fedspan clean %s`",
                 ", ".join(site.label for site in left),
@@ -197,7 +199,7 @@ class Launch:
             for exchange in session.pending:  # the view may not have seen them leave yet
                 exchange.site.status.follow("stopped", [], exchange.task.kind)
             if status == "failed" and not folder.state:  # nothing there is worth resuming
-                session.clear_workspaces(keep_states=False)
+                session.clear_workspaces({})
             session.close()
         folder.commit()
         if folder.checkpoint and folder.checkpoint.round:

@@ -10,9 +10,11 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from endpoint_functions.common.allocator import LARGEST_ON_HEAP
+
 # glibc would give each round's freed tensors back, and fault every page in again in the next.
 ALLOCATOR_SETTINGS = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(LARGEST_ON_HEAP),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
 

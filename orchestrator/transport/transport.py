@@ -132,6 +132,10 @@ class Transport:
         async with self._sending:
             stats.state = "receiving"
             files, patches = self._lacking(task, send_whole)
+            size = sum(path.stat().st_size for path in files.values())
+            if self._site.is_local:  # it counts the patches' bytes, but links what they make
+                made = task.blobs & {step.target for step in patches}
+                files, patches = files | {name: self._store.path(name) for name in made}, []
             inbound = await self._carrier.send(files, stats)
             if files and workers > 1 and not self._site.is_local:
                 # Delivered once, and not in the call to each worker.
@@ -140,7 +144,7 @@ class Transport:
                 )
                 inbound = await self._carrier.send({}, stats)
             self._held.update(files)
-            stats.bytes_down += sum(path.stat().st_size for path in files.values())
+            stats.bytes_down += size
         stats.state = "training"
         derive = [[step.base, step.patch, step.target] for step in patches]
         request = {"op": "run", "task": task.to_json(), "inbound": inbound, "derive": derive}
@@ -162,7 +166,7 @@ class Transport:
         for name in sorted(task.blobs - self._held):
             chain = () if name in send_whole else self._store.patches.get(name, ())
             starts = [i for i, step in enumerate(chain) if step.base in self._held]
-            # A local site gets a file by a link, so only a lossy run's patches are worth applying.
+            # For a local site only a lossy run has patches, which say what it would send.
             if starts and (chain[-1].lossy or not self._site.is_local):
                 patches += chain[starts[-1] :]
             else:

@@ -292,7 +292,7 @@ def test_every_way_in_is_refused_and_logged(hospitals, service):
             assert answer["error"]["type"] == "RefusalError", (request, answer)
         assert len(hospital.refusals) == len(requests)
 
-        clearing = {"op": "clear", "run": run, "keep_states": False}
+        clearing = {"op": "clear", "run": run, "keep_states": []}
         assert "started again" in hospital.ask(clearing, launch=launch - 1)["error"]["message"]
         as_if_open = {
             "op": "hello",

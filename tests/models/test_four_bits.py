@@ -1,5 +1,6 @@
 """A frozen base in four bits, against what transformers and peft make of the same files."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,21 @@ def test_a_site_holds_half_a_byte_for_each_weight_of_a_layer():
     model = Model("lm", pretrained=True, lora=4, quantize="nf4")
     sites = [site("a", Data(pairs(), **COLUMNS))]
     train(sites, model, objective="causal_lm", training=Training(loop=loop))
+
+
+def test_the_orchestrator_unpacks_no_base_until_the_model_is_asked_for(monkeypatch):
+    from orchestrator.results import trained_model
+
+    llama(torch.bfloat16)
+    built, build = [], trained_model.build
+    monkeypatch.setattr(trained_model, "build", lambda *own: built.append(1) or build(*own))
+    model = Model("lm", pretrained=True, lora=4, quantize="nf4")
+    run = train([site("a", Data(pairs(), **COLUMNS))], model, objective="causal_lm", out="run")
+    assert not built and not run.events
+    expected = Run.load("run").model
+    shutil.rmtree("run")
+    monkeypatch.chdir("lm")
+    assert_same_bits(run.model, expected)
 
 
 @pytest.mark.parametrize("options", [{"quantize": "nf4"}, {"quantize": "int8", "lora": 2}])

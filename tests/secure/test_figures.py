@@ -181,11 +181,11 @@ def test_close_scores_keep_their_auroc_in_each_round_beside_a_site_without_test_
     assert any(task.kind == "evaluate" and "wanted" in task.setup for _, task in sent)
 
 
-@pytest.mark.parametrize("classes", [2, 10])
+@pytest.mark.parametrize(("classes", "samples"), [(2, 60), (2, 2000), (10, 2000)])
 @pytest.mark.parametrize(("centre", "spread"), [(0, 0.02), (0, 0.3), (0, 3), (-3, 0.01), (4, 0.1)])
-def test_the_few_bins_of_many_sites_keep_the_auroc(classes, centre, spread):
+def test_the_few_bins_of_many_sites_keep_the_auroc(classes, samples, centre, spread):
     generator, entry = torch.Generator().manual_seed(0), Sums("scores")
-    positive = torch.nn.functional.one_hot(torch.randint(classes, (2000,), generator=generator))
+    positive = torch.nn.functional.one_hot(torch.randint(classes, (samples,), generator=generator))
     logits = centre + spread * (torch.randn(positive.shape, generator=generator) + positive)
     counts, peers = {"scores": ranks(logits, positive)}, Peers("0", list(map(str, range(1000))))
     wanted = entry.finer(entry.encode(counts, None, peers), None)

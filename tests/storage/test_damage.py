@@ -225,6 +225,13 @@ def test_damaged_client_state_is_named(harm):
         halving(2, algorithm=Counting())
 
 
+def test_a_run_that_has_ended_leaves_one_version_of_each_state_and_goes_on_from_it():
+    options = {"algorithm": Counting(), "clients": 2, "compression": "int8"}
+    halving(3, **options)
+    assert len(list(Path("w").glob("run-*/states/*/*"))) == 3  # and the site's residual
+    assert halving(4, **options).model.w.item() == pytest.approx(7.5, abs=1e-3)
+
+
 def test_client_state_is_synced_before_its_reply_leaves(monkeypatch):
     synced, fsync = set(), os.fsync
     monkeypatch.setattr(os, "fsync", lambda file: (synced.add(os.fstat(file).st_ino), fsync(file)))

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from endpoint_functions.common.allocator import giving_back_at_once
 from endpoint_functions.common.device import move_model
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.common.weights import accept_float32, live_tensors
@@ -206,7 +207,8 @@ def _assist(order: ranks.Order, rank: int, store: Store) -> None:
 
 def _with_shards(worker: WorkerView, weights: Tensors, work: Callable[[Any, _Shards], T]) -> T:
     try:
-        return work(worker, _Shards(cast(Skeleton, worker.replica), weights, worker.device))
+        with giving_back_at_once():
+            return work(worker, _Shards(cast(Skeleton, worker.replica), weights, worker.device))
     finally:
         gc.collect()  # sharded modules refer to themselves
 

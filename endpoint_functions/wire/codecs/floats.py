@@ -17,7 +17,7 @@ class _Half(LossyCodec):
     def pack(self, change: Tensor, peak: float) -> list[Array]:
         # A power of two moves the peak to the top of float16's narrow range without rounding.
         unit = np.array([2.0 ** (math.frexp(peak)[1] - 15)], np.float32)
-        return [unit, (change / unit.item()).to(self.dtype).cpu().view(torch.int16).numpy()]
+        return [unit, change.div_(unit.item()).to(self.dtype).cpu().view(torch.int16).numpy()]
 
     def unpack(self, take: Take, count: int, device: torch.device) -> Tensor:
         unit, halves = take(np.float32, 1), torch.from_numpy(take(np.int16, count))

@@ -37,7 +37,8 @@ class Int4(LossyCodec):
     def unpack(self, take: Take, count: int, device: torch.device) -> Tensor:
         step = take(np.float32, 1)
         pairs = torch.from_numpy(take(np.int8, (count + 1) // 2)).to(device)
-        return _from_steps(step, torch.cat([((pairs & 15) ^ 8) - 8, pairs >> 4])[:count])
+        # Multiplying by 16 moves the low half up, so that the shift extends its sign.
+        return _from_steps(step, torch.cat([pairs * 16, pairs]).bitwise_right_shift_(4)[:count])
 
 
 class Int16(LossyCodec):
@@ -61,7 +62,7 @@ class Int16(LossyCodec):
 def _in_steps(change: Tensor, size: float, dtype: torch.dtype) -> tuple[Array, Tensor]:
     """The step, and the nearest whole number of steps for each value."""
     step = np.array([size], np.float32)
-    return step, (change / step.item()).round_().to(dtype)
+    return step, change.div_(step.item()).round_().to(dtype)
 
 
 def _from_steps(step: Array, steps: Tensor) -> Tensor:

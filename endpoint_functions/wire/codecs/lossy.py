@@ -29,7 +29,10 @@ class LossyCodec(Codec):
 
     @abstractmethod
     def pack(self, change: Tensor, peak: float) -> list[Array]:
-        """`peak` is the largest magnitude in `change`, and is neither tiny nor huge."""
+        """`peak` is the largest magnitude in `change`, and is neither tiny nor huge.
+
+        It may overwrite `change`: fresh memory costs more than the arithmetic.
+        """
 
     @abstractmethod
     def unpack(self, take: Take, count: int, device: torch.device) -> Tensor:
@@ -37,16 +40,13 @@ class LossyCodec(Codec):
 
     def encode(self, tensor: Tensor, base: Tensor, residual: Tensor | None) -> Coded:
         if tensor.dtype in _ARITHMETIC and tensor.numel():
-            old = _flat(base)
-            change = _flat(tensor) - old
-            if residual is not None:
-                change += _flat(residual)
+            change = _difference(tensor, base, residual)
             peak = _peak(change)
             if _SMALLEST <= peak <= _LARGEST:
                 arrays = self.pack(change.float(), peak)
                 unread = iter(arrays)
                 new = self.decode(lambda *_: next(unread), base)
-                change -= _flat(new) - old
+                _difference(tensor, new, residual, out=change)
                 # Rounding up can overflow half precision.
                 if tensor.dtype.itemsize > 2 or math.isfinite(_peak(change)):
                     return Coded(self.name, arrays, new, change.reshape(tensor.shape))
@@ -70,6 +70,13 @@ def residual_layout(layout: Layout, exact: Container[str]) -> Layout:
 
 def _flat(tensor: Tensor) -> Tensor:
     return tensor.to(_ARITHMETIC[tensor.dtype]).reshape(-1)
+
+
+def _difference(
+    tensor: Tensor, base: Tensor, residual: Tensor | None, out: Tensor | None = None
+) -> Tensor:
+    change = torch.sub(_flat(tensor), _flat(base), out=out)
+    return change if residual is None else change.add_(_flat(residual))
 
 
 def _peak(values: Tensor) -> float:
