@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -173,7 +172,7 @@ class Accountant:
     def _charges(self, wanted: Mapping[str, Sequence[tuple[Work, float]]]) -> list[Charge]:
         charges = []
         for name, fits in wanted.items():
-            account = deepcopy(self._ledger.account(name))
+            account = self._ledger.account(name).copy()
             for work, noise in fits:
                 charges.append(self._charge(name, account, work, noise))
                 account.add(charges[-1])

@@ -7,7 +7,7 @@ Rényi divergences of one order add up even when each step's settings follow fro
 import logging
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from types import ModuleType
 
@@ -82,22 +82,23 @@ def noise_for(
     def steps_at(noise: float, order: float) -> float:
         return affordable(epsilon, delta, taken, rate, noise, order)[0]
 
-    # The best order for a noise, and the least noise for that order, in turn. A fractional order
-    # takes Opacus fifty times as long, so whole ones first come close.
-    noise = 1.0
-    for orders in [(order,)] if order else (_WHOLE_ORDERS, ORDERS):
+    def best_order(noise: float, near: float | None, is_whole: bool) -> float:
+        def cost(order: float) -> float:
+            return -steps_at(noise, order)
+
+        return _whole_order_with_least(cost) if is_whole else _order_with_least(cost, near)
+
+    # The best order for a noise, and the least noise for that order, in turn.
+    noise, best = 1.0, order
+    for is_whole in (True, False):
         tried = set()
-        while (best := _order_with_least(partial(_negated, steps_at, noise), orders)) not in tried:
+        while (best := order or best_order(noise, best, is_whole)) not in tried:
             tried.add(best)
             if steps_at(noise, best) <= 0:
                 break
             noise = _least_noise(partial(steps_at, order=best), steps, noise)
     is_enough = affordable(epsilon, delta, taken, rate, noise, order)[0] >= steps
     return noise if is_enough else None
-
-
-def _negated(function: Callable[..., float], *arguments: float) -> float:
-    return -function(*arguments)
 
 
 def _least_noise(steps_at: Callable[[float], float], steps: int, near: float) -> float:
@@ -115,10 +116,19 @@ def _least_noise(steps_at: Callable[[float], float], steps: int, near: float) ->
     return min(high, root * 1.00005)
 
 
-def _order_with_least(cost: Callable[[float], float], orders: Sequence[float] = ORDERS) -> float:
+def _whole_order_with_least(cost: Callable[[float], float]) -> float:
     """Costs fall and then rise with the order. Were that not so, any order's bound would hold."""
 
     def rises_after(place: int) -> bool:
-        return cost(orders[place]) <= cost(orders[place + 1])
+        return cost(_WHOLE_ORDERS[place]) <= cost(_WHOLE_ORDERS[place + 1])
 
-    return orders[bisect_left(range(len(orders) - 1), True, key=rises_after)]
+    return _WHOLE_ORDERS[bisect_left(range(len(_WHOLE_ORDERS) - 1), True, key=rises_after)]
+
+
+def _order_with_least(cost: Callable[[float], float], near: float | None = None) -> float:
+    """A fractional order takes Opacus fifty times as long, so it walks there from close by."""
+    place = ORDERS.index(near or _whole_order_with_least(cost))
+    for step in (-1, 1):
+        while 0 <= place + step < len(ORDERS) and cost(ORDERS[place + step]) < cost(ORDERS[place]):
+            place += step
+    return ORDERS[place]

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -66,6 +66,11 @@ class Account:
     """By plan."""
     charges: Counter[str] = field(default_factory=Counter)
     """By run."""
+
+    def copy(self) -> "Account":
+        return replace(
+            self, steps=self.steps.copy(), noises=self.noises.copy(), charges=self.charges.copy()
+        )
 
     def add(self, charge: Charge) -> None:
         self.latest = charge

@@ -1,9 +1,9 @@
 """What training needs from the worker that it runs in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -73,6 +73,9 @@ class WorkerView(Protocol):
         """A group sent to one client, on the device."""
 
     def read_state(self, assignment: Assignment) -> dict[str, Tensors]: ...
+
+    def remembered(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What `make` gave the first time in this launch."""
 
     def draft(self) -> Path:
         """A place in the shared folder for a file that lasts until the task ends."""

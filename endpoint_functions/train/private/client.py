@@ -135,14 +135,15 @@ class PrivateClient(Client):
         refusals.refuse_samples(self._train)
         self._replica.train(self.model)
         refusals.refuse_model(self.model)
-        if self.round <= 1:
-            like = None
-            with skipping_failure(
-                self._worker.notice if self._worker.limits else None, self.device
-            ):
-                like = to_device(self._train.take(torch.arange(1)), self.device)
-            refusals.refuse_coupling(self.model, self._worker.objective, like)
-            self._replica.train(self.model)
+        if self.round <= 1:  # its samples are made up, so one trial serves all clients
+            self._worker.remembered("uncoupled", self._refuse_coupling)
+
+    def _refuse_coupling(self) -> None:
+        like = None
+        with skipping_failure(self._worker.notice if self._worker.limits else None, self.device):
+            like = to_device(self._train.take(torch.arange(1)), self.device)
+        refusals.refuse_coupling(self.model, self._worker.objective, like)
+        self._replica.train(self.model)
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
