@@ -1,5 +1,6 @@
 """An array that grows by the chunk, and moves to disk when it outgrows memory."""
 
+import math
 import tempfile
 from typing import IO, Any
 
@@ -17,16 +18,18 @@ class Spill:
     def __init__(self, dtype: type) -> None:
         self.dtype, self.count = np.dtype(dtype), 0
         self.shape: tuple[int, ...] = ()
-        self._held = bytearray()
+        self._held: list[NDArray[Any]] = []
         self._file: IO[bytes] | None = None
 
     def append(self, rows: NDArray[Any]) -> None:
+        """It keeps `rows`, which must not change afterwards."""
         self.shape, self.count = rows.shape[1:], self.count + len(rows)
-        self._held += np.ascontiguousarray(rows, self.dtype).data
-        if self._file or len(self._held) > SPILL_BYTES:
+        self._held.append(np.asarray(rows, self.dtype))
+        if self.count * math.prod(self.shape) * self.dtype.itemsize > SPILL_BYTES:
             try:
                 self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-                self._file.write(self._held)
+                for held in self._held:
+                    self._file.write(np.ascontiguousarray(held).data)
                 self._file.flush()
             except OSError as error:
                 raise no_room(error.strerror) from error
@@ -35,7 +38,8 @@ class Spill:
     def finish(self) -> NDArray[Any]:
         shape = (self.count, *self.shape)
         if self._file is None:
-            return np.frombuffer(self._held, self.dtype).reshape(shape)
+            whole, held, self._held = np.empty(shape, self.dtype), self._held, []
+            return np.concatenate(held, out=whole) if held else whole
         with self._file:
             return np.memmap(self._file, self.dtype, "r", shape=shape)
 

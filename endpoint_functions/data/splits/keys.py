@@ -62,9 +62,9 @@ def _array_keys(array: Array) -> Keys:
     return np.frombuffer(keys, "<u8")
 
 
-def mixed(keys: Keys, salt: int) -> Keys:
+def mixed(keys: Keys, salt: int | Keys) -> Keys:
     """SplitMix64's finalizer, which makes every bit of the result depend on every bit given."""
-    values = keys ^ np.uint64(salt)
+    values = keys ^ np.asarray(salt, np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values ^= values >> np.uint64(shift)
         values *= np.uint64(factor)

@@ -6,9 +6,9 @@ An export's script copies from here, so nothing here needs more than NumPy.
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -181,12 +181,22 @@ class Cells(Sequence[Any]):
         return set(map(type, self))
 
 
-def columns_of(records: Sequence[Mapping[Any, Any]]) -> dict[str, Cells]:
+def layouts_of(records: Sequence[Mapping[Any, Any]]) -> dict[tuple[Any, ...], int]:
+    """The different rows of keys, each with the first record that has it."""
+    layouts: dict[tuple[Any, ...], int] = {}
+    for row, keys in enumerate(map(tuple, records)):
+        layouts.setdefault(keys, row)
+    return layouts
+
+
+def columns_of(
+    records: Sequence[Mapping[Any, Any]], layouts: Collection[tuple[Any, ...]] = ()
+) -> dict[str, Cells]:
     """By normalized name. A key that a record lacks is a missing cell."""
-    layouts = dict.fromkeys(map(tuple, records))
+    layouts = layouts or layouts_of(records)
     names = {key: normalize_name(str(key)) for keys in layouts for key in keys}
     if len(layouts) == 1:
-        cells = [cell for record in records for cell in record.values()]
+        cells = list(chain.from_iterable(record.values() for record in records))
         return {name: Cells(cells[i :: len(names)]) for i, name in enumerate(names.values())}
     columns: dict[str, list[Any]] = {name: [None] * len(records) for name in names.values()}
     for row, record in enumerate(records):

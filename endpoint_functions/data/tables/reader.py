@@ -89,17 +89,22 @@ def _keys(chunk: Chunk, numbers: Numbers) -> Keys:
     names, step = list(chunk.columns), max(1, CELLS_AT_ONCE // max(len(keys), 1))
     for start in range(0, len(names), step):
         some = names[start : start + step]
-        values = np.array([numbers.values(chunk, name) for name in some])
+        columns = [numbers.values(chunk, name) for name in some]
+        values = np.array(columns) if step > 1 else columns[0][None]
         # Formats and their readers differ in the last digits of a fraction.
         with np.errstate(over="ignore"):
             rounded = np.where(values == np.floor(values), values, values.astype(np.float32))
-        bits = (rounded + 0.0).view(np.uint64)  # so that -0 is 0
+        rounded += 0.0  # so that -0 is 0
+        bits = rounded.view(np.uint64)
         counts, is_word = ~np.isnan(values), np.isinf(values)
         for place in np.flatnonzero(is_word.any(axis=1)):
             words = np.flatnonzero(is_word[place])
             own = chunk.columns[some[place]].take(words).apply(_text_key, np.uint64, _TEXT_KEYS)
             bits[place][words], counts[place][words] = own, own > 0
-        keys += (mixed(bits ^ keys_of(some)[:, None], 0) * counts).sum(axis=0)
+        bits = mixed(bits, keys_of(some)[:, None])
+        bits *= counts
+        for own in bits:
+            keys += own
     return keys
 
 

@@ -17,7 +17,7 @@ from endpoint_functions.data.samples import Rows
 from endpoint_functions.data.sources.files import OptionNeededError, open_text, suffix
 from endpoint_functions.data.sources.formats import SPREADSHEETS
 from endpoint_functions.data.sources.request import Request
-from endpoint_functions.data.tables.cells import Cells, columns_of, text
+from endpoint_functions.data.tables.cells import Cells, columns_of, layouts_of, text
 from endpoint_functions.data.tables.chunk import (
     HEAD_ROWS,
     LONGEST_LINE,
@@ -231,13 +231,14 @@ def _records(
     records = chain(first, records)
     while batch := _batch(file, records, chunk_rows(len(names)), LONGEST_LINE // 8):
         lines, rows, _ = zip(*batch, strict=True)
-        for keys, line in dict(zip(map(tuple, rows[::-1]), lines[::-1], strict=True)).items():
+        layouts = layouts_of(rows)
+        for keys, row in layouts.items():
             if extra := {*column_names(file, list(map(str, keys)))} - names.keys():
                 raise FedspanError(
-                    f"{file}, row {line}: the key {min(extra)!r} is in none of the first "
+                    f"{file}, row {lines[row]}: the key {min(extra)!r} is in none of the first "
                     f"{naming:,} records. Add it to the first, as null."
                 )
-        found, absent = columns_of(rows), Cells([None] * len(rows))
+        found, absent = columns_of(rows, layouts), Cells([None] * len(rows))
         yield Chunk(file, lines, {name: found.get(name, absent) for name in names}, headings=names)
 
 
