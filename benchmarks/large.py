@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import statistics
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -25,6 +27,7 @@ from orchestrator.algorithms import DiLoCo
 
 WIDTH, LAYERS = 2048, 30
 MODEL_BYTES = 4 * LAYERS * WIDTH * (WIDTH + 1)
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAMW = Training(optimizer="adamw", lr=1e-3, keep_optimizer=True, steps=1)
 
 
@@ -39,7 +42,7 @@ def samples() -> TensorDataset:
 
 def set_gradients(model: nn.Module, batches: Any, optimizer: Any) -> None:
     """A step without the arithmetic, which a GPU would make short."""
-    for parameter in model.parameters():
+    for parameter in (own for own in model.parameters() if own.requires_grad):
         parameter.grad = parameter.detach().clone()
     optimizer.step()
 
@@ -135,34 +138,72 @@ def adapter(options: argparse.Namespace) -> None:
     import peft
     import transformers
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = Model(name, pretrained=True, lora=8, quantize="nf4", dtype=options.dtype)
-    rows = [{"q": f"Code for {n}?", "a": f" The code is X{n}."} for n in range(10, 42)]
-    training = Training(optimizer="adamw", lr=2e-3, steps=4, batch_size=4, generate=10)
-    transformers.LlamaForCausalLM, peft.LoraConfig  # noqa: B018  (importing them takes memory)
-    idle = own_memory(psutil.Process())
+    model = Model(SMOL, pretrained=True, lora=8, quantize="nf4", dtype=options.dtype)
+    training = Training(optimizer="adamw", lr=2e-3, steps=6, batch_size=4, generate=10)
     with tempfile.TemporaryDirectory() as out:
-        Path(out, "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        data = Data(Path(out, "a.jsonl"), prompt="q", response="a", holdout=0.2)
-        site = Site("a", data, workers=1, workspace=out)
-        with peaks() as most, Federation([site]) as federation:
+        site = Site("a", _codes(out), workers=1, workspace=out)
+        with Federation([site]) as federation:
             run = federation.train(
-                model, objective="causal_lm", training=training, rounds=2, out=Path(out, "run")
+                model, objective="causal_lm", training=training, rounds=3, out=Path(out, "run")
             )
-        print(f"The orchestrator's memory grew by {(most[os.getpid()] - idle) / 1e6:.0f} MB.")
         packing = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=run.model.dtype
         )
         loaded = peft.AutoPeftModelForCausalLM.from_pretrained(
-            run.export(Path(out, "export")), quantization_config=packing
+            run.export(Path(out, "export")), dtype=run.model.dtype, quantization_config=packing
         )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
         asked = tokenizer("Code for 77?", return_tensors="pt")
         for label, each in (("run.model", run.model), ("peft", loaded)):
             print(label, repr(tokenizer.decode(each.generate(**asked, max_new_tokens=10)[0])))
+        gap = (run.model(**asked).logits - loaded(**asked).logits).detach().abs().max()
+        print(f"Their logits differ by at most {float(gap):.2g}.")
 
 
-WORK = {"round": rounds, "shards": shards, "adapter": adapter}
+def base(options: argparse.Namespace) -> None:
+    """The orchestrator's peak under LoRA, for a base of one layer and then of many."""
+    import transformers
+
+    widths = {"hidden_size": 2048, "intermediate_size": 8192}
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(SMOL), []
+    for layers in (1, 1, 8):  # the first run imports the libraries
+        with tempfile.TemporaryDirectory() as out:
+            shape = transformers.LlamaConfig(
+                vocab_size=len(tokenizer), num_hidden_layers=layers, **widths
+            )
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+                size = apart.submit(_save_llama, shape, out).result()
+            tokenizer.save_pretrained(out)
+            site = Site("a", _codes(out), workers=1, workspace=out)
+            model = Model(out, pretrained=True, lora=8, quantize="nf4")
+            with peaks() as most, Federation([site]) as federation:
+                federation.train(
+                    model,
+                    objective="causal_lm",
+                    training=Training(loop=set_gradients),
+                    rounds=2,
+                    evaluate_every=0,
+                    out=Path(out, "run"),
+                )
+        rows.append([size // 10**6, most[os.getpid()] // 10**6])
+    print_table(["the base, MB", "the orchestrator's peak, MB"], rows[1:])
+
+
+def _save_llama(config: Any, folder: str) -> int:
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    return model.get_memory_footprint()
+
+
+def _codes(folder: str) -> Data:
+    rows = [{"q": f"Code for {n}?", "a": f" The code is X{n}."} for n in range(10, 42)]
+    Path(folder, "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Data(Path(folder, "a.jsonl"), prompt="q", response="a", holdout=0.2)
+
+
+WORK = {"round": rounds, "shards": shards, "adapter": adapter, "base": base}
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import os
 import re
 from pathlib import Path
 
-from benchmarks.calls import CASES, analyses, commands, files, runs  # noqa: F401
+from benchmarks.calls import CASES, analyses, commands, files, protections, runs  # noqa: F401
 from benchmarks.common import print_table
 from benchmarks.ratios import COLUMNS, measured, scratch
 

@@ -31,6 +31,8 @@ _WORKER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     # On a shared machine, threads that spin for long take the cores from those they wait for.
     "GOMP_SPINCOUNT": "3000",
+    # Nobody sees a worker's bars, and their lock would outlive it and be warned of.
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     **ALLOCATOR_SETTINGS,
 }
 

@@ -23,13 +23,14 @@ def llama(dtype):
     return tokenizer
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_adapter_on_it_learns_resumes_and_generates_the_same_in_peft(dtype):
+@pytest.mark.parametrize(("dtype", "asked"), [(torch.float32, "float32"), (torch.bfloat16, "auto")])
+def test_an_adapter_on_it_learns_resumes_and_generates_the_same_in_peft(dtype, asked):
     import peft
     import transformers
 
-    tokenizer, data = llama(dtype), Data(pairs(), **COLUMNS)
-    model, sites = Model("lm", pretrained=True, lora=4, quantize="nf4"), [site("a", data)]
+    tokenizer, data = llama(torch.bfloat16), Data(pairs(), **COLUMNS)
+    model = Model("lm", pretrained=True, lora=4, quantize="nf4", dtype=asked)
+    sites = [site("a", data)]
     options = {"objective": "causal_lm", "training": Training(optimizer="adam", lr=0.02, steps=5)}
     run = train(sites, model, rounds=2, test=data, **options)
     assert run.history[1]["train_loss"] < run.history[0]["train_loss"]
@@ -46,12 +47,14 @@ def test_an_adapter_on_it_learns_resumes_and_generates_the_same_in_peft(dtype):
     packing = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
-    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(folder, quantization_config=packing)
-    asked = tokenizer(PAIRS[0][0], return_tensors="pt")
-    theirs, own = (each(**asked).logits for each in (loaded, run.model))
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, quantization_config=packing
+    )
+    prompt = tokenizer(PAIRS[0][0], return_tensors="pt")
+    theirs, own = (each(**prompt).logits for each in (loaded, run.model))
     torch.testing.assert_close(theirs, own, atol=tolerance, rtol=0)
     if dtype == torch.float32:
-        assert torch.equal(*(m.generate(**asked, max_new_tokens=5) for m in (loaded, run.model)))
+        assert torch.equal(*(m.generate(**prompt, max_new_tokens=5) for m in (loaded, run.model)))
 
 
 def test_a_site_holds_half_a_byte_for_each_weight_of_a_layer():

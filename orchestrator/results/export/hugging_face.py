@@ -71,13 +71,14 @@ def _save(model: Any, info: Json, folder: Path, base: str | None = None) -> Netw
         loader = loader.replace("Auto", "AutoPeft") if loader in _PEFT_TASKS else "AutoPeftModel"
         imports = f"from peft import {loader}\nfrom transformers import AutoTokenizer"
         if is_quantized(stored_model(info)):
+            dtype = schema.get("weights_dtype", "float32")
             settings["quantization"] = packing = {
                 "load_in_4bit": True,
                 "bnb_4bit_quant_type": "nf4",
-                "bnb_4bit_compute_dtype": schema.get("weights_dtype", "float32"),
+                "bnb_4bit_compute_dtype": dtype,
             }
             libraries, imports = (*libraries, "bitsandbytes"), f"{imports}, BitsAndBytesConfig"
-            options = f", quantization_config=BitsAndBytesConfig(**{packing})"
+            options = f", dtype={dtype!r}, quantization_config=BitsAndBytesConfig(**{packing})"
     else:
         whole: Any = own_copy(model).float() if _is_adapted(model) else model  # or merging rounds
         if _is_adapted(model):

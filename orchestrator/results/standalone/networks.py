@@ -27,9 +27,10 @@ def load_adapter() -> Any:
     import peft
     import transformers
 
-    options = {}
+    options: dict[str, Any] = {}
     if packing := preprocessing().get("quantization"):
         options["quantization_config"] = transformers.BitsAndBytesConfig(**packing)  # type: ignore[no-untyped-call]
+        options["dtype"] = packing["bnb_4bit_compute_dtype"]
     return getattr(peft, preprocessing()["loader"]).from_pretrained(str(HERE), **options).eval()
 
 
