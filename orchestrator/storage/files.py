@@ -157,10 +157,15 @@ def _read_shaped(path: Path, shape: Any, absent: Any) -> Any:
     return value
 
 
+def swept(folder: Path) -> list[Path]:
+    """The runs of a sweep's folder."""
+    return sorted(path.parent for path in folder.glob(f"*/seed-*/{RUN}"))
+
+
 def read_info(folder: Path) -> dict[str, Any]:
     if not (folder / RUN).is_file():
-        inner = max(folder.glob(f"*/{RUN}"), default=None)
-        advice = f"It holds runs, such as {inner.parent}" if inner else "Check the path"
+        inner = [path.parent for path in folder.glob(f"*/{RUN}")] or swept(folder)
+        advice = f"It holds runs, such as {max(inner)}" if inner else "Check the path"
         raise FedspanError(f"{folder} is not a run folder: it has no {RUN}. {advice}")
     begun = (folder / CHECKPOINT).exists()  # first, as run.json is completed before that appears
     info = read_json(folder / RUN)

@@ -129,6 +129,17 @@ def test_clean_frees_one_run_and_nothing_else(fedspan):
     fedspan("resume", "second", "--rounds", 3)
 
 
+def test_clean_frees_every_run_of_a_sweep(fedspan):
+    file = experiment(STATEFUL, sites=f'{IN_PROCESS}workspace = "space"')
+    for out in ("grid/a/seed-0", "grid/b/seed-0"):
+        fedspan("run", file, "--out", out)
+    assert "grid/b/seed-0" in fedspan("status", "grid", status=1).err
+    assert len(list(Path("space").glob("run-*"))) == 2
+    done = fedspan("clean", "grid")
+    assert "here in a/seed-0: freed" in done.out and done.err.count("client state") == 1
+    assert not list(Path("space").glob("run-*"))
+
+
 def test_clean_empties_the_store_and_names_what_it_cannot_reach(fedspan):
     sites = f'{IN_PROCESS}store = "store"\n{IN_PROCESS.replace("here", "far")}'
     fedspan("run", experiment(SMALL, sites=sites), "--out", "run")
