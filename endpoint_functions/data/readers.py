@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from pathlib import Path
 
 from endpoint_functions.common.directory import entering_any_directory
 from endpoint_functions.common.errors import FedspanError, did_you_mean
@@ -124,10 +123,9 @@ def _for_path(request: Request) -> str:
         return "named.lookup:read"
     path = request.path
     if not path.exists():
-        tried = dict.fromkeys([Path(request.source).expanduser().absolute(), path])
         raise FedspanError(
             f"{request.source!r} is not a data set's name, and there is no file or folder at "
-            f"{' or '.join(map(str, tried))}.{did_you_mean(request.source, named.names())} "
+            f"{request.places}.{did_you_mean(request.source, named.names())} "
             "A path is read at the site, so give it as the site sees it."
         )
     files = list(islice(walk(path), 1000))

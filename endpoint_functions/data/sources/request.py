@@ -51,6 +51,12 @@ class Request:
         return data_root(self.root) / path
 
     @property
+    def places(self) -> str:
+        """Where `path` looks, for a message."""
+        here = [Path(self.source).expanduser().absolute()] if self.root is None else []
+        return " or ".join(map(str, dict.fromkeys([*here, self.path])))
+
+    @property
     def encoding(self) -> str:
         """Of the source's text files."""
         name: str = self.option("encoding", "utf-8")
@@ -131,8 +137,8 @@ def located(request: Request) -> Path:
     path = request.path
     if not path.exists():
         raise FedspanError(
-            f"there is no file or folder at {path}. A path is read at the site, so give it as the "
-            "site sees it."
+            f"there is no file or folder at {request.places}. A path is read at the site, so give "
+            "it as the site sees it."
         )
     while path.is_dir() and len(inside := entries(path)) == 1:
         if not (inside[0].is_dir() and inside[0].name.casefold().startswith("voc")):

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
+from numpy.typing import NDArray
 
 from endpoint_functions.common.errors import FedspanError, NoRowsError
 from endpoint_functions.data.sources.files import suffix, walk
@@ -24,6 +25,7 @@ __all__ = ["Chunk", "Table", "chunks", "label_column", "read_json"]
 
 _NAMING_OPTIONS = ("label", "text", "ignore", "categorical", "time", "event", "prompt", "messages")
 _TOTALS = ("total", "total:", "totals", "grand_total", "sum", "summe", "gesamt", "totale")
+_FEWEST_SUMMED = 10
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -126,24 +128,53 @@ class Table:
 def _without_totals(stream: Iterator[Chunk]) -> Iterator[Chunk]:
     """A sheet's last row often adds up the others, and would count as a sample."""
     for _, own in groupby(stream, lambda chunk: chunk.file):
+        count = 0
         for chunk in own:
+            count += 1
             yield chunk
-        if column := _totals_column(chunk):
+        if column := _named_totals(chunk) or _plain_totals(chunk, is_whole=count == 1):
             raise chunk.error(-1, column, "this looks like a row of totals. Remove it.")
 
 
-def _totals_column(chunk: Chunk) -> str | None:
+def _filled_last(chunk: Chunk) -> Iterator[str]:
+    return (name for name, cells in chunk.columns.items() if not is_missing(cells[-1]))
+
+
+def _sizes(cells: Cells) -> NDArray[np.float64]:
+    """Text is infinite. A number that can be read in two ways is the smaller."""
+    sizes: NDArray[np.float64] = np.abs(np.fmin(*map(cells.numbers, ".,")))
+    return sizes
+
+
+def _named_totals(chunk: Chunk) -> str | None:
     """Where the last row alone says Total, if the rest of it is numbers and one could be a sum."""
-    filled = (name for name, cells in chunk.columns.items() if not is_missing(cells[-1]))
-    title = next(filled, "")
+    title = next(filled := _filled_last(chunk), "")
     if not title or (word := normalize_name(text(chunk.columns[title][-1]))) not in _TOTALS:
         return None
     said = chunk.columns[title].apply(lambda cell: normalize_name(text(cell)) == word, bool)
-    sizes = [np.abs(np.fmin(*map(chunk.columns[name].numbers, ".,"))) for name in filled]
+    sizes = [_sizes(chunk.columns[name]) for name in filled]
     if said.sum() > 1 or any(np.isinf(own[-1]) for own in sizes):
         return None
     are_sums = ((own[:-1] > 0).sum() > 1 and own[-1] > 0.99 * np.nansum(own[:-1]) for own in sizes)
     return title if any(are_sums) else None
+
+
+def _plain_totals(chunk: Chunk, is_whole: bool) -> str | None:
+    """Under any title or none: all else in the last row could be a sum, twice of many values."""
+    summed = []
+    for place, name in enumerate(_filled_last(chunk)):
+        cells = chunk.columns[name]
+        *near, last = _sizes(cells.take(np.arange(len(cells))[-50:]))  # enough to clear most
+        if np.isinf(last) and not place:
+            continue
+        if np.isinf(last) or last < 0.99 * np.nansum(near):
+            return None
+        above = np.nansum((sizes := _sizes(cells))[:-1])
+        if last < 0.99 * above or (is_whole and last > 1.01 * above):
+            return None
+        if (sizes[:-1] > 0).sum() >= _FEWEST_SUMMED:
+            summed.append(name)
+    return summed[0] if len(summed) > 1 else None
 
 
 def chunks(

@@ -1,7 +1,7 @@
-"""Refusing a table in which a patient has several rows, where nothing says whose a row is."""
+"""Columns that identify patients: those that repeat without a group, and those that are inputs."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 
 import numpy as np
@@ -47,6 +47,17 @@ def with_one_row_each(chunks: Iterable[Chunk], request: Request) -> Iterator[Chu
                 "would be both trained and tested on, and counted as several. Give "
                 f'Data(group={name!r}), or group = "{name}" in an experiment file. If the column '
                 "names no patients, rename it or list it in categorical"
+            )
+
+
+def warn_of_identifiers(first: Chunk, request: Request, inputs: Collection[str]) -> None:
+    """`inputs` are the columns that are learned from as numbers."""
+    for name, fewest in _identifiers(first, request):
+        if name in inputs and len(np.unique(_hashes(first.columns[name]))) >= fewest:
+            request.warn(
+                f"the column {name!r} looks like an identifier, and is learned from. If the rows "
+                "were numbered by outcome, site or date, that flatters the test figures. Leave it "
+                f"out with Data(ignore=[{name!r}])"
             )
 
 

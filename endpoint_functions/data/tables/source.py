@@ -2,6 +2,7 @@
 
 from itertools import chain
 from pathlib import Path
+from typing import cast
 
 from endpoint_functions.common.errors import FedspanError
 from endpoint_functions.data.images.folder import has_classes, read_classes
@@ -11,7 +12,8 @@ from endpoint_functions.data.sources.files import entries, own_splits, suffix
 from endpoint_functions.data.sources.formats import TABLES, refuse_yolo
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.chunks import Table
-from endpoint_functions.data.tables.identifiers import with_one_row_each
+from endpoint_functions.data.tables.columns import Columns
+from endpoint_functions.data.tables.identifiers import warn_of_identifiers, with_one_row_each
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.reader import read_columns
 
@@ -51,6 +53,7 @@ def read_table(path: Path, request: Request, among_images: bool = False) -> RawD
                 "are learned from. If the images lie elsewhere, give Data(images=...)"
             )
         raw = read_columns(table, first, chain([first], stream), taken)
+        warn_of_identifiers(first, request, cast(Columns, raw.inputs).numeric)
         raw.keyed_by = list(first.columns) if request.wants_row_keys else ()
         return raw
     labels = TableLabels(first, request, [*taken, images], all_flags=True)

@@ -186,6 +186,29 @@ def test_a_last_row_of_totals_is_no_sample(tmp_path, small_chunks):
         assert len(read(plain(path, categorical="kind")).train[0]) == 2 + len(last)
 
 
+@pytest.mark.parametrize("title", ["", "All patients"])
+@pytest.mark.parametrize("count", [12, 200, 1000])
+def test_totals_are_known_by_their_sums(tmp_path, title, count):
+    ages, costs = [20 + n % 60 for n in range(count)], [n % 9 + 1 for n in range(count)]
+    rows = [f"P{n},{age},{cost}" for n, (age, cost) in enumerate(zip(ages, costs, strict=True))]
+
+    def ending(last):
+        path = table(tmp_path / f"{last}.csv", "name,age,label", [*rows, last])
+        return read(plain(path, ignore="name"), objective="regression")
+
+    with pytest.raises(FedspanError, match=f"row {count + 2}, column 'age': .* row of totals"):
+        ending(f"{title},{sum(ages)},{sum(costs)}")
+    assert len(ending(f"{title},70,{sum(costs)}").train[0]) == count + 1  # one costly patient
+
+
+def test_a_missing_file_is_named_in_each_place_that_was_tried(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDSPAN_DATA", "/cache")
+    for options, objective in (({}, "classification"), ({"messages": "chat"}, "causal_lm")):
+        with pytest.raises(FedspanError, match=f"at {tmp_path}/absent.csv or /cache/absent.csv"):
+            read(Data("absent.csv", **options), objective=objective)
+
+
 def test_each_column_has_the_decimal_mark_that_it_shows(tmp_path, small_chunks):
     rows = [f'"1,{60 + n}",22.{n % 9 + 1},{n % 2}' for n in range(30)] + ['"1,755",22.125,0']
     path = table(tmp_path / "a.csv", "height,bmi,label", rows)

@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from endpoint_functions.data.loading import forget, opened
+from endpoint_functions.objectives import as_objective
 from orchestrator import Data, FedspanError
 from tests.data.opening import read
 from tests.describe.tables import describe
@@ -61,6 +63,23 @@ def test_a_repeated_identifier_is_refused_until_it_is_the_group(name, cells, ign
 def test_an_ordinary_table_is_read(name, cells, options):
     found = read(Data(saved(name, cells), holdout=0, **options))
     assert len(found.train[0]) == len(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "options", "warned"),
+    [
+        ("id", ROWS, {}, True),
+        ("Patient No.", ROWS + 5000, {}, True),
+        ("id", ROWS, {"ignore": "id"}, False),
+        ("id", ROWS, {"group": "id"}, False),
+        ("patient", ROWS % 2, {}, False),
+        ("patient_age", ROWS, {}, False),
+    ],
+)
+def test_an_identifier_that_is_learned_from_is_named(name, cells, options, warned):
+    forget()
+    source = opened(Data(saved(name, cells), **options), as_objective("classification"))
+    assert any("looks like an identifier" in guess for guess in source.guesses) == warned
 
 
 def test_a_patient_may_return_in_another_file_and_each_file_may_number_its_rows(tmp_path):
