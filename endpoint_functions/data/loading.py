@@ -174,7 +174,8 @@ def _read(data: Data, objective: Objective) -> tuple[RawData, RawData | None, li
     grouping = grouping_of(data)
     request = Request(recipe.source, recipe.root, objective.target, recipe.options, grouping)
     request.rules, request.wants_row_keys = recipe.rules, _wants_keys(recipe)
-    request.needs_one_row_each = not recipe.group and recipe.rules > 1  # stored runs go on
+    if recipe.rules > 1:  # stored runs go on
+        request.kept_whole_by = normalize_name(recipe.group or "")
     # Each worker calls the user's functions for itself, and all must get the same samples.
     with seeded_everywhere(recipe.seed) if recipe.calls_code else nullcontext():
         train, test = readers.read(request)

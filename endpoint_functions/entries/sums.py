@@ -33,10 +33,10 @@ CELLS_WITHHELD = (
 )
 SCORES_GROUPED = "its scores leave in groups of {0}, so AUROC, AUPRC and their like are approximate"
 _USUAL_CELLS, _MOST_CELLS = 2**16, 2**22
-_USUAL_MASKS = 2**19
+_USUAL_MASKS = 2**20
 _FEWEST_BINS, _MOST_BINS = 2**8, 2**14
 _MOST_DOUBT = 0.005
-"""By how much an AUROC may be off for scores that share a bin, before finer bins are asked for."""
+"""By how much a metric may be off for scores that share a bin, before finer bins are asked for."""
 
 
 class Sums(Entry):
@@ -102,12 +102,11 @@ class Sums(Entry):
         """Scores that lie close together share bins, which are then divided."""
         crowded = {}
         for name, total in under("scores/", {} if wanted else totals).items():
-            negatives, positives = total[::2].double(), total[1::2].double()
-            tied = negatives * positives
-            doubts = tied / (2 * negatives.sum(1) * positives.sum(1)).clamp(min=1)[:, None]
-            if doubts.sum() > _MOST_DOUBT * len(doubts) ** 1.5:  # the classes' errors average out
+            auroc, auprc = _doubts(total[::2].double(), total[1::2].double())
+            # The classes' errors of AUROC average out, and those of AUPRC do not.
+            if max(auroc.sum() / math.sqrt(len(total) / 2), auprc.sum()) > _MOST_DOUBT:
                 starts, filled = _first_starts(*total.shape), total.any(0).numpy()
-                crowded[name] = _divided(starts, filled, doubts.sum(0).numpy()).tolist()
+                crowded[name] = _divided(starts, filled, (auroc + auprc).numpy()).tolist()
         return crowded or None
 
 
@@ -161,10 +160,21 @@ def _first_starts(rows: int, bins: int) -> Integers:
     return np.sort(np.concatenate([np.arange(0, BINS, 2 * BINS // bins), near]))
 
 
+def _doubts(negatives: Tensor, positives: Tensor) -> tuple[Tensor, Tensor]:
+    """For each bin, what its ties may do to the classes' mean AUROC, and do to their AUPRC."""
+    shares = positives / positives.sum(1, keepdim=True).clamp(min=1)
+    auroc = shares * negatives / (2 * negatives.sum(1, keepdim=True).clamp(min=1))
+    true, found = positives.cumsum(1), (positives + negatives).cumsum(1)
+    # Precision is taken at a bin's end, and a positive lies on average in its middle.
+    later = (positives - 1).clamp(min=0) / 2
+    within = (true - later) / (found - later - negatives / 2).clamp(min=1)
+    return auroc.mean(0), (shares * (within - true / found.clamp(min=1))).mean(0).abs()
+
+
 def _divided(starts: Integers, filled: NDArray[np.bool_], ties: NDArray[np.float64]) -> Integers:
-    """The filled bins, in twice as many more. Parts by the root of its ties leave the fewest."""
+    """The filled bins, in four times as many. Parts by the root of the ties leave the fewest."""
     widths, shares = np.diff(starts, append=BINS), np.sqrt(ties) / np.sqrt(ties).sum()
-    parts = (filled + (2 * len(ties) * shares).astype(np.int64)).clip(max=widths)
+    parts = (filled + (4 * len(ties) * shares).astype(np.int64)).clip(max=widths)
     bins = zip(starts, widths, parts, strict=True)
     return np.concatenate([at + np.arange(n + 1) * width // n for at, width, n in bins if n])
 

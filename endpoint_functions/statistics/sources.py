@@ -22,7 +22,7 @@ from endpoint_functions.data.tables.cells import Cells, is_missing, text
 from endpoint_functions.data.tables.chunks import Chunk, label_column
 from endpoint_functions.data.tables.columns import Columns
 from endpoint_functions.data.tables.frames import as_frame
-from endpoint_functions.data.tables.identifiers import with_one_row_each
+from endpoint_functions.data.tables.identifiers import with_whole_patients
 from endpoint_functions.data.tables.inputs import as_typed, blocks
 from endpoint_functions.data.targets.fields import Values
 from endpoint_functions.data.targets.relabel import renamed
@@ -172,8 +172,8 @@ def _add_table(store: ColumnStore, parts: Sequence[Data], objective: Objective, 
     if recipe.options.get("classes"):
         declared |= labels
     store.labels |= labels if streams else set()
-    request.grouping, request.needs_one_row_each = identifiers, not group
-    streams = [with_one_row_each(stream, request) for stream in streams]
+    request.grouping, request.kept_whole_by = identifiers, normalize_name(group or "")
+    streams = [with_whole_patients(stream, request) for stream in streams]
     is_whole = not streams or _is_whole(parts)
     rows, start = None if is_whole else _held_in_sequence(parts, objective), 0
     for stream in streams:

@@ -183,7 +183,7 @@ def test_close_scores_keep_their_auroc_in_each_round_beside_a_site_without_test_
 
 @pytest.mark.parametrize(("classes", "samples"), [(2, 60), (2, 2000), (10, 2000)])
 @pytest.mark.parametrize(("centre", "spread"), [(0, 0.02), (0, 0.3), (0, 3), (-3, 0.01), (4, 0.1)])
-def test_the_few_bins_of_many_sites_keep_the_auroc(classes, samples, centre, spread):
+def test_the_few_bins_of_many_sites_keep_auroc_and_auprc(classes, samples, centre, spread):
     generator, entry = torch.Generator().manual_seed(0), Sums("scores")
     positive = torch.nn.functional.one_hot(torch.randint(classes, (samples,), generator=generator))
     logits = centre + spread * (torch.randn(positive.shape, generator=generator) + positive)
@@ -192,3 +192,5 @@ def test_the_few_bins_of_many_sites_keep_the_auroc(classes, samples, centre, spr
     total = entry.decode(entry.encode(counts, wanted, peers), wanted)["scores"]
     expected = roc_auc_score(positive, logits)
     assert ranking_metrics(total)["auroc"] == pytest.approx(expected, abs=0.005)
+    expected = ranking_metrics(counts["scores"])["auprc"]  # as without a secure sum
+    assert ranking_metrics(total)["auprc"] == pytest.approx(expected, abs=0.005)

@@ -36,7 +36,7 @@ class Request:
     asked: set[str] = field(default_factory=set)
     guesses: list[str] = field(default_factory=list)  # what a reader chose that the user must know
     wants_row_keys: bool = False  # for `RawData.row_keys`
-    needs_one_row_each: bool = False  # of each patient, as no group says whose a row is
+    kept_whole_by: str | None = None  # the group that no patient may straddle; "" is the row
     rules: int = RULES
     remembered: Mapping[str, Any] = field(default_factory=dict)  # a trained run's own options
     # What a data function returned, the training split first, under names that stand for paths.

@@ -25,6 +25,7 @@ __all__ = ["Chunk", "Table", "chunks", "label_column", "read_json"]
 
 _NAMING_OPTIONS = ("label", "text", "ignore", "categorical", "time", "event", "prompt", "messages")
 _TOTALS = ("total", "total:", "totals", "grand_total", "sum", "summe", "gesamt", "totale")
+_MEANS = ("mean", "mean:", "average", "avg", "mittelwert", "moyenne", "promedio")
 _FEWEST_SUMMED = 10
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -133,7 +134,7 @@ def _without_totals(stream: Iterator[Chunk]) -> Iterator[Chunk]:
             count += 1
             yield chunk
         if column := _named_totals(chunk) or _plain_totals(chunk, is_whole=count == 1):
-            raise chunk.error(-1, column, "this looks like a row of totals. Remove it.")
+            raise chunk.error(-1, column, "this looks like a row of totals or means. Remove it.")
 
 
 def _filled_last(chunk: Chunk) -> Iterator[str]:
@@ -147,14 +148,19 @@ def _sizes(cells: Cells) -> NDArray[np.float64]:
 
 
 def _named_totals(chunk: Chunk) -> str | None:
-    """Where the last row alone says Total, if the rest of it is numbers and one could be a sum."""
+    """Where the last row alone says Total or Mean, if the rest is numbers and one could be that."""
     title = next(filled := _filled_last(chunk), "")
-    if not title or (word := normalize_name(text(chunk.columns[title][-1]))) not in _TOTALS:
+    word = normalize_name(text(chunk.columns[title][-1])) if title else ""
+    if word not in (*_TOTALS, *_MEANS):
         return None
     said = chunk.columns[title].apply(lambda cell: normalize_name(text(cell)) == word, bool)
     sizes = [_sizes(chunk.columns[name]) for name in filled]
     if said.sum() > 1 or any(np.isinf(own[-1]) for own in sizes):
         return None
+    if word in _MEANS:
+        known = ((own[:-1][np.isfinite(own[:-1])], own[-1]) for own in sizes)
+        gaps = ((abs(last - own.mean()), own.std()) for own, last in known if len(own) > 1)
+        return title if any(gap < spread / 4 for gap, spread in gaps) else None
     are_sums = ((own[:-1] > 0).sum() > 1 and own[-1] > 0.99 * np.nansum(own[:-1]) for own in sizes)
     return title if any(are_sums) else None
 

@@ -13,7 +13,7 @@ from endpoint_functions.data.sources.formats import TABLES, refuse_yolo
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.chunks import Table
 from endpoint_functions.data.tables.columns import Columns
-from endpoint_functions.data.tables.identifiers import warn_of_identifiers, with_one_row_each
+from endpoint_functions.data.tables.identifiers import refuse_identifiers, with_whole_patients
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.reader import read_columns
 
@@ -42,7 +42,7 @@ def read_image_folder(request: Request) -> TrainTest:
 
 def read_table(path: Path, request: Request, among_images: bool = False) -> RawData:
     table = Table(path, request)
-    stream = with_one_row_each(table, request)
+    stream = with_whole_patients(table, request)
     first = next(stream)
     taken = [*first.listed("ignore", request), *request.grouping]
     images = image_column(first, request, search=among_images and request.rules > 1)
@@ -53,7 +53,7 @@ def read_table(path: Path, request: Request, among_images: bool = False) -> RawD
                 "are learned from. If the images lie elsewhere, give Data(images=...)"
             )
         raw = read_columns(table, first, chain([first], stream), taken)
-        warn_of_identifiers(first, request, cast(Columns, raw.inputs).numeric)
+        refuse_identifiers(first, request, cast(Columns, raw.inputs).numeric)
         raw.keyed_by = list(first.columns) if request.wants_row_keys else ()
         return raw
     labels = TableLabels(first, request, [*taken, images], all_flags=True)

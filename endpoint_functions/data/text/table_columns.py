@@ -14,7 +14,7 @@ from endpoint_functions.data.sources.names import Categorical, normalize_name
 from endpoint_functions.data.sources.request import Request
 from endpoint_functions.data.tables.cells import Cells
 from endpoint_functions.data.tables.chunks import Chunk, chunks
-from endpoint_functions.data.tables.identifiers import with_one_row_each
+from endpoint_functions.data.tables.identifiers import with_whole_patients
 from endpoint_functions.data.tables.labels import TableLabels
 from endpoint_functions.data.tables.reader import Groups
 from endpoint_functions.data.text.documents import Documents
@@ -102,7 +102,7 @@ def _chunks(path: Path, request: Request, labelled: bool = True) -> Iterator[Chu
         yield Chunk(file, rows, {"user": Cells([user] * len(x)), "x": Cells(texts), "y": Cells(y)})
         done += len(x)
     if not done:
-        yield from with_one_row_each(chunks(path, request), request)
+        yield from with_whole_patients(chunks(path, request), request)
 
 
 def _texts(chunk: Chunk, names: list[str]) -> Iterator[str]:

@@ -186,6 +186,15 @@ def test_a_last_row_of_totals_is_no_sample(tmp_path, small_chunks):
         assert len(read(plain(path, categorical="kind")).train[0]) == 2 + len(last)
 
 
+def test_a_last_row_of_means_is_no_sample(tmp_path):
+    rows = [f"P{n};{n},5;{n % 7}" for n in range(300)]
+    path = table(tmp_path / "a.csv", "name;cost;label", [*rows, "Mean;150,0;2,99"])
+    with pytest.raises(FedspanError, match=r"row 302, column 'name': .* or means"):
+        read(plain(path, ignore="name"), objective="regression")
+    path = table(tmp_path / "b.csv", "name;cost;label", [*rows, "Mean;20,5;6"])  # a surname
+    assert len(read(plain(path, ignore="name"), objective="regression").train[0]) == 301
+
+
 @pytest.mark.parametrize("title", ["", "All patients"])
 @pytest.mark.parametrize("count", [12, 200, 1000])
 def test_totals_are_known_by_their_sums(tmp_path, title, count):

@@ -4,8 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from endpoint_functions.data.loading import forget, opened
-from endpoint_functions.objectives import as_objective
 from orchestrator import Data, FedspanError
 from tests.data.opening import read
 from tests.describe.tables import describe
@@ -47,7 +45,7 @@ def test_a_repeated_identifier_is_refused_until_it_is_the_group(name, cells, ign
 @pytest.mark.parametrize(
     ("name", "cells", "options"),
     [
-        ("patient_id", ROWS, {}),
+        ("patient_id", ROWS, {"ignore": "patient_id"}),
         ("patient_id", [f"p{row}" if row % 9 else ["", "NA"][row % 2] for row in ROWS], {}),
         ("ward_code", VISITS, {}),
         ("hospital_id", ROWS // 4, {}),
@@ -66,20 +64,33 @@ def test_an_ordinary_table_is_read(name, cells, options):
 
 
 @pytest.mark.parametrize(
-    ("name", "cells", "options", "warned"),
+    ("name", "cells", "options", "refused"),
     [
         ("id", ROWS, {}, True),
         ("Patient No.", ROWS + 5000, {}, True),
+        ("SEQN", ROWS + 93703, {}, True),
         ("id", ROWS, {"ignore": "id"}, False),
         ("id", ROWS, {"group": "id"}, False),
         ("patient", ROWS % 2, {}, False),
         ("patient_age", ROWS, {}, False),
     ],
 )
-def test_an_identifier_that_is_learned_from_is_named(name, cells, options, warned):
-    forget()
-    source = opened(Data(saved(name, cells), **options), as_objective("classification"))
-    assert any("looks like an identifier" in guess for guess in source.guesses) == warned
+def test_an_identifier_is_not_learned_from(name, cells, options, refused):
+    data = Data(saved(name, cells), holdout=0, **options)
+    if refused:
+        with pytest.raises(FedspanError, match=r"looks like an identifier.*ignore="):
+            read(data)
+    else:
+        assert len(read(data).train[0]) == len(ROWS)
+
+
+def test_a_group_must_hold_whole_patients():
+    columns = {"patient": VISITS, "visit": ROWS // 2, "clinic": ROWS // 12, "ill": ROWS % 2}
+    pd.DataFrame(columns).to_csv("a.csv", index=False)
+    for ask in (read, lambda data: describe([site("a", data)])):
+        with pytest.raises(FedspanError, match=r"several groups.*group='patient'"):
+            ask(Data("a.csv", group="visit", ignore="patient"))
+    assert read(Data("a.csv", group="clinic", ignore="patient")).schema["columns"] == ["visit"]
 
 
 def test_a_patient_may_return_in_another_file_and_each_file_may_number_its_rows(tmp_path):
@@ -87,7 +98,7 @@ def test_a_patient_may_return_in_another_file_and_each_file_may_number_its_rows(
         (tmp_path / name).mkdir()
         for month in (1, 2):
             saved(name, ROWS, tmp_path / name / f"{month}.csv")
-    assert len(read(Data(tmp_path / "id", holdout=0)).train[0]) == 2 * len(ROWS)
+    assert len(read(Data(tmp_path / "id", holdout=0, ignore="id")).train[0]) == 2 * len(ROWS)
     with pytest.raises(FedspanError, match="'patient' has the same identifier"):
         read(Data(tmp_path / "patient"))
 
