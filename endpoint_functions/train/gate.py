@@ -5,6 +5,7 @@ decides nothing: it may not read a tensor's values, draw numbers, do input or ou
 it can reach. Each path adds a rule about the operations on tensors.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -133,6 +134,8 @@ def watching(roots: Mapping[str, object], rule: Rule) -> Iterator[Watch]:
         watch.snapshot.add(root, name)
     # Otherwise the backward pass of a GPU, with its hooks, would run on another thread.
     with torch.autograd.set_multithreading_enabled(False), watch:
+        collects = gc.isenabled()
+        gc.disable()  # or any library's finalizers and callbacks could pass for part of the step
         sys.setprofile(watch.notice_call)
         try:
             yield watch
@@ -140,6 +143,8 @@ def watching(roots: Mapping[str, object], rule: Rule) -> Iterator[Watch]:
             sys.setprofile(profiler if callable(profiler) else None)
             if profiler is not None and not callable(profiler):
                 profiler.enable()  # cProfile's
+            if collects:
+                gc.enable()
     if watch.objection is None and (changed := watch.snapshot.first_change()):
         watch.objection = f"it changes {changed}"
 

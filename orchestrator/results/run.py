@@ -238,14 +238,15 @@ def given_model(value: Any) -> Any:
 def finished_run(folder: Path, model: Any, objective: "Objective | None" = None) -> Run:
     """The run that `train` returns. Its model is built now, while the user's own is as it was.
 
-    A named base may not fit here, and so waits until the model is asked for.
+    A base in four bits may not fit here unpacked, and so waits until the model is asked for.
     """
     from endpoint_functions.models import Model
+    from endpoint_functions.models.four_bits import is_quantized
 
     run = Run(folder, model, objective)
     if not (folder / CHECKPOINT).exists():
         return run
-    if run._info.get("base") and isinstance(model, Model):
+    if run._info.get("base") and isinstance(model, Model) and is_quantized(model):
         run._template = None  # its folder names it, for any working directory
         run._adapter = {name: tensor.clone() for name, tensor in run._read_weights().items()}
     else:

@@ -282,12 +282,13 @@ class Session:
             if folder.name.partition(".")[0] not in open_tasks:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def clear_workspaces(self, pointers: Mapping[int, str]) -> list[SiteSession]:
+    def clear_workspaces(self, *pointers: Mapping[int, str]) -> list[SiteSession]:
         """Free the idle sites' workspaces of all but these states, and return the other sites."""
         self.drop_all()
         clearing = {}
         for site in (site for site in self.sites if site.hello and not site.maybe_busy):
-            kept = {pointers[owner] for owner in (*site.clients, site.owner) if owner in pointers}
+            owners = *site.clients, site.owner
+            kept = {each[owner] for each in pointers for owner in owners if owner in each}
             task = Task(kind="clear", arguments={"keep_states": sorted(kept)})
             clearing[site] = self.send(site, task, offline_seconds=0).future
         # Not through `next_ended`: a run that was told to stop must still clear up.

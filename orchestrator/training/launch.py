@@ -156,7 +156,7 @@ class Launch:
         self._evaluator = Evaluator(config, session, job, frozen)
         del job, frozen  # from here on, the weights are on disk
         give_back_freed()
-        self.progress.status = "running"
+        self.progress.status, first = "running", folder.state  # a backup may still name its states
         finished = train_rounds(config, session, folder, self._evaluator, spending, self.progress)
         folder.commit()
         session.drop_all()
@@ -164,7 +164,9 @@ class Launch:
             last = len(self.progress.history)
             folder.export_personal(OpenRound(config, session, folder, last).personal_models(), last)
         spending.settle()
-        if left := session.clear_workspaces(folder.state.pointers if folder.state else {}):
+        if left := session.clear_workspaces(
+            *(own.pointers for own in (first, folder.state) if own)
+        ):
             log.warning(
                 "the run's files remain at %s. Free them later with `fedspan clean %s`",
                 ", ".join(site.label for site in left),
@@ -199,7 +201,7 @@ class Launch:
             for exchange in session.pending:  # the view may not have seen them leave yet
                 exchange.site.status.follow("stopped", [], exchange.task.kind)
             if status == "failed" and not folder.state:  # nothing there is worth resuming
-                session.clear_workspaces({})
+                session.clear_workspaces()
             session.close()
         folder.commit()
         if folder.checkpoint and folder.checkpoint.round:

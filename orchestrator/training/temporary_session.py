@@ -47,6 +47,6 @@ def temporary_session(
             try:
                 yield session
             except Exception:  # not after Ctrl-C, which must not wait for the sites
-                session.clear_workspaces({})
+                session.clear_workspaces()
                 raise
-            session.clear_workspaces({})
+            session.clear_workspaces()

@@ -33,7 +33,7 @@ def build():
     FOLDER.parent.mkdir(exist_ok=True)
     with locked(Path(f"{FOLDER}.lock"), 3600, fix="Clone to another disk"):
         marker, needs = FOLDER / "complete", " ".join(SITE_NEEDS)
-        if marker.exists() and marker.read_text() == needs:
+        if python.exists() and marker.exists() and marker.read_text() == needs:
             return python
         programs = conda_forge.install(FOLDER.parent / f"python{VERSION}", f"python={VERSION}")
         subprocess.run([programs / "python", "-m", "venv", "--clear", FOLDER], check=True)

@@ -229,7 +229,9 @@ def test_a_run_that_has_ended_leaves_one_version_of_each_state_and_goes_on_from_
     options = {"algorithm": Counting(), "clients": 2, "compression": "int8"}
     halving(3, **options)
     assert len(list(Path("w").glob("run-*/states/*/*"))) == 3  # and the site's residual
-    assert halving(4, **options).model.w.item() == pytest.approx(7.5, abs=1e-3)
+    resumed = halving(4, **options).model.w.item()
+    shutil.rmtree("run")
+    assert resumed == halving(4, **options).model.w.item()
 
 
 def test_client_state_is_synced_before_its_reply_leaves(monkeypatch):

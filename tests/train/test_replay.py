@@ -1,5 +1,6 @@
 """Replayed steps and overlapping clients give what ordinary steps give, or give way to them."""
 
+import gc
 import itertools
 import random
 import sys
@@ -338,6 +339,25 @@ class WithScratch(Learner):
 def test_a_learner_that_holds_tensors_has_one_lane(gpu):
     gpu.agree(convolutional(), algorithm=with_learner(WithScratch()))
     assert len(gpu.opened) == 1 and gpu.replays
+
+
+_collections = 0
+
+
+def test_what_the_garbage_collector_calls_is_no_part_of_a_step(gpu):
+    def count(phase, info):
+        global _collections
+        _collections += 1
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(count)
+    gc.set_threshold(20, 10**6)
+    try:
+        gpu.agree(convolutional())
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(count)
+    assert gpu.replays and _collections and gc.isenabled()
 
 
 def test_no_turn_reads_a_value_and_each_is_accepted_late_and_in_order(stand_in, monkeypatch):
