@@ -37,7 +37,7 @@ class KeyPair:
 
     def agree(self, peer: str, purpose: bytes) -> bytes:
         """HKDF-SHA256 over X25519. The peer gets the same key for the same purpose."""
-        return _agreement(self.secret, peer)(purpose)
+        return _agreement(self.secret, self.public, peer)(purpose)
 
 
 @lru_cache(maxsize=1 << 10)  # making it costs as much as an exchange
@@ -48,7 +48,7 @@ def _private(secret: bytes) -> "X25519PrivateKey":
 
 
 @lru_cache(maxsize=1 << 16)  # it costs more than all else that a pair's masks need
-def _agreement(secret: bytes, peer: str) -> Callable[[bytes], bytes]:
+def _agreement(secret: bytes, own: str, peer: str) -> Callable[[bytes], bytes]:
     from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
     from cryptography.hazmat.primitives.hashes import SHA256
     from cryptography.hazmat.primitives.kdf.hkdf import HKDF
@@ -57,8 +57,9 @@ def _agreement(secret: bytes, peer: str) -> Callable[[bytes], bytes]:
         shared = _private(secret).exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(peer)))
     except ValueError:
         raise FedspanError(f"{peer[:80]!r} is not a usable public key") from None
-    pair = b"fedspan" + b"".join(sorted(map(bytes.fromhex, [KeyPair(secret).public, peer])))
-    return lambda purpose: HKDF(SHA256(), KEY_BYTES, salt=None, info=pair + purpose).derive(shared)
+    pair = b"fedspan" + b"".join(sorted(map(bytes.fromhex, [own, peer])))
+    sha256 = SHA256()
+    return lambda purpose: HKDF(sha256, KEY_BYTES, salt=None, info=pair + purpose).derive(shared)
 
 
 def read_key(path: Path) -> KeyPair:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from endpoint_functions.common.keys import KeyPair
 from endpoint_functions.secure.fixed_point import WIDE_BYTES, add_into
-from endpoint_functions.wire.tensors import Spec, Tensors, raw_bytes
+from endpoint_functions.wire.tensors import Spec, Tensors, bytes_of
 
 CHECK, CHECK_SPEC = "check", Spec((4,), torch.int64)
 """A tensor of zeros. Its total is zero only if the masks cancelled."""
-_PIECE_BYTES = 1 << 18  # it stays in the cache while every peer's mask is added
+_PIECE_BYTES = 1 << 17  # it stays in the cache while every peer's mask is added
 _ZEROS = memoryview(bytes(_PIECE_BYTES))
 
 
@@ -40,12 +40,19 @@ class Masks:
             alike = {n: tensor for n, tensor in enumerate(tensors) if tensor.dtype == dtype}
             flat = torch.cat([tensor.reshape(-1) for tensor in alike.values()])
             for piece in flat.split(_PIECE_BYTES // dtype.itemsize):
-                zeros = _ZEROS[: piece.nbytes]
-                add_into(piece, ((stream.update(zeros), sign) for stream, sign in self._streams))
+                add_into(piece, self._next(piece.nbytes))
             parts = flat.split([tensor.numel() for tensor in alike.values()])
             for (n, tensor), part in zip(alike.items(), parts, strict=True):
                 covered[n] = part.view(tensor.shape)
         return covered
+
+    def _next(self, size: int) -> Iterator[tuple[memoryview, int]]:
+        """Each peer's next bytes and their sign. One buffer serves all, and stays in the cache."""
+        zeros, room = _ZEROS[:size], memoryview(bytearray(size + 16))  # as the cipher asks
+        drawn = room[:size]
+        for stream, sign in self._streams:
+            stream.update_into(zeros, room)
+            yield drawn, sign
 
 
 def can_be_masked(spec: Spec) -> bool:
@@ -66,7 +73,7 @@ class Unmasked(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         first, *others = self._parts
         total = first[name].clone()
-        add_into(total, ((raw_bytes(part[name]).numpy().data, 1) for part in others))
+        add_into(total, ((bytes_of(part, name), 1) for part in others))
         return total
 
     def __iter__(self) -> Iterator[str]:

@@ -239,21 +239,28 @@ class TensorFile(Lazy):
         """Whether it holds just these tensors, in this order."""
         return list(self.layout.items()) == list(layout.items())
 
-    def __getitem__(self, name: str) -> Tensor:
+    def _verify_if_old(self) -> None:
         if not checksums.is_trusted(self.path):  # it may have been opened hours ago
             self._verify()
-        return self._read(name)
 
-    def _read(self, name: str) -> Tensor:
+    def content(self, name: str) -> bytearray:
+        """A tensor's bytes, read and not mapped."""
+        self._verify_if_old()
+        content = bytearray(self.layout[name].nbytes)
+        with self.path.open("rb") as file:
+            file.seek(self._starts[name])
+            file.readinto(content)
+        return content
+
+    def __getitem__(self, name: str) -> Tensor:
         spec = self.layout[name]
         if not spec.nbytes:
             return torch.empty(spec.shape, dtype=spec.dtype)
         start = self._starts[name]
         if spec.nbytes < 1 << 18:  # a mapping costs more than it saves
-            with self.path.open("rb", buffering=0) as file:
-                data = bytearray(os.pread(file.fileno(), spec.nbytes, start))
-            flat = torch.frombuffer(data, dtype=torch.uint8)
+            flat = torch.frombuffer(self.content(name), dtype=torch.uint8)
         else:  # unlike `mmap`, this keeps no descriptor open
+            self._verify_if_old()
             end = start + spec.nbytes
             flat = torch.from_file(str(self.path), shared=False, size=end, dtype=torch.uint8)[
                 start:
@@ -267,6 +274,12 @@ class TensorFile(Lazy):
 
     def __hash__(self) -> int:
         return hash(self.path)
+
+
+def bytes_of(tensors: Tensors, name: str) -> memoryview:
+    if isinstance(tensors, TensorFile):
+        return memoryview(tensors.content(name))
+    return raw_bytes(tensors[name]).numpy().data
 
 
 class Group(Lazy):

@@ -37,7 +37,6 @@ from endpoint_functions.wire.tensors import (
     layout_from_json,
     layout_of,
     layout_to_json,
-    raw_bytes,
     write_stream,
 )
 
@@ -192,7 +191,7 @@ class MaskGuard(LastGuard):
         def masked() -> Iterator[Tensor]:
             for batch in chain([own], ([change] for change in changes)):
                 for tensor in batch:
-                    covered.update(raw_bytes(tensor).numpy().data)
+                    covered.update(tensor.contiguous().numpy())
                 yield from masks.cover(batch)
 
         name = task.reply_blob(0, "result")
@@ -290,7 +289,7 @@ def _hash_of(workspace: Workspace, blob: str) -> str:
         tensors, hashed = workspace.tensors(blob), hashlib.sha256()
         for name, spec in sorted(tensors.layout.items()):
             hashed.update(json.dumps([name, str(spec.dtype), spec.shape]).encode())
-            hashed.update(raw_bytes(tensors[name]).numpy().data)
+            hashed.update(tensors.content(name))
         return hashed.hexdigest()
 
     stat = workspace.blob(blob).stat()
