@@ -37,6 +37,7 @@ from endpoint_functions.wire.tensors import (
     layout_from_json,
     layout_of,
     layout_to_json,
+    raw_bytes,
     write_stream,
 )
 
@@ -191,7 +192,7 @@ class MaskGuard(LastGuard):
         def masked() -> Iterator[Tensor]:
             for batch in chain([own], ([change] for change in changes)):
                 for tensor in batch:
-                    covered.update(tensor.contiguous().numpy())
+                    covered.update(raw_bytes(tensor).numpy().data)
                 yield from masks.cover(batch)
 
         name = task.reply_blob(0, "result")
